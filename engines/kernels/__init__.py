@@ -1,0 +1,17 @@
+"""Vector kernels for the CPU, compiled by Numba for the processor that it finds.
+
+Every output is summed in a fixed order that its own row decides, so a result is the same bits in any batch.
+Importing this package does not import Numba: ask `why_unavailable` before importing its modules.
+"""
+
+import functools
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    """The reason that the kernels cannot run here, or None if they can."""
+    try:
+        from engines.kernels import target
+    except ImportError as error:
+        return f"Numba does not load ({error})"
+    return None if target.SUPPORTED else "this processor has neither AVX2 with FMA, nor AVX-512, nor NEON"

@@ -1,0 +1,131 @@
+"""What lies between the matrix products: norms, activations and softmax, as loops that LLVM vectorises.
+
+Only sums and maxima may be reordered, and each runs over one row, so its order depends on that row's length alone.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import float32, types
+from numba.extending import intrinsic
+
+from engines.kernels.target import kernel
+from engines.kernels.tile import F32, I32
+
+ANY_ORDER = {"reassoc", "nsz"}
+ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
+
+
+@intrinsic
+def _two_to_the(_: Any, rounded: Any) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        exponent = builder.add(builder.bitcast(args[0], I32), I32(127))
+        return builder.bitcast(builder.shl(exponent, I32(23)), F32)
+
+    return types.float32(types.float32), build
+
+
+@intrinsic
+def _larger(_: Any, a: Any, b: Any) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        maxnum = builder.module.declare_intrinsic("llvm.maxnum", [F32], ir.FunctionType(F32, [F32] * 2))
+        return builder.call(maxnum, args, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), build
+
+
+@kernel(forceinline=True)
+def exp(x: Any) -> Any:
+    """e ** x in float32, to two units in the last place. A call to libm would stop its loop from vectorising."""
+    x = float32(-87) if x < float32(-87) else x
+    x = float32(87) if x > float32(87) else x
+    rounded = x * float32(1.4426950408889634) + float32(ROUNDER)
+    n = rounded - float32(ROUNDER)
+    r = x - n * float32(0.693145751953125) - n * float32(1.4286068203094173e-06)  # ln 2, in two parts
+    series = float32(1 / 120) + r * (float32(1 / 720) + r * float32(1 / 5040))
+    series = float32(1 / 2) + r * (float32(1 / 6) + r * (float32(1 / 24) + r * series))
+    return (float32(1) + (r + r * r * series)) * _two_to_the(rounded)
+
+
+@kernel(forceinline=True)
+def sigmoid(x: Any) -> Any:
+    return float32(1) / (float32(1) + exp(-x))
+
+
+@kernel(fastmath=ANY_ORDER)
+def _sum(row: np.ndarray) -> Any:
+    total = float32(0)
+    for i in range(len(row)):
+        total += row[i]
+    return total
+
+
+@kernel(fastmath=ANY_ORDER)
+def _sum_of_squares(row: np.ndarray) -> Any:
+    total = float32(0)
+    for i in range(len(row)):
+        total += row[i] * row[i]
+    return total
+
+
+@kernel()
+def softmax(row: np.ndarray) -> None:
+    """In place."""
+    top = row[0]
+    for i in range(len(row)):
+        top = _larger(top, row[i])
+    for i in range(len(row)):
+        row[i] = exp(row[i] - top)
+    scale = float32(1) / _sum(row)
+    for i in range(len(row)):
+        row[i] *= scale
+
+
+@kernel()
+def rms_norm(row: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+    """Of the first `len(weight)` numbers of one row."""
+    scale = float32(1 / np.sqrt(_sum_of_squares(row[: len(weight)]) / len(weight) + epsilon))
+    for i in range(len(weight)):
+        out[i] = row[i] * scale * weight[i]
+
+
+@kernel()
+def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float) -> np.ndarray:
+    y = np.empty_like(x)
+    for r in range(len(x)):
+        row, out = x[r], y[r]
+        mean = _sum(row) / float32(len(row))
+        for i in range(len(row)):
+            out[i] = row[i] - mean
+        scale = float32(1 / np.sqrt(_sum_of_squares(out) / len(row) + epsilon))
+        for i in range(len(row)):
+            out[i] = out[i] * scale * weight[i] + bias[i]
+    return y
+
+
+@kernel()
+def silu(x: np.ndarray) -> np.ndarray:
+    """In place."""
+    flat = x.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] *= sigmoid(flat[i])
+    return x
+
+
+@kernel()
+def lstm_cell(gates: np.ndarray, cell: np.ndarray, hidden: np.ndarray) -> None:
+    """Update rows of state in place, from their gates in torch's order: input, forget, candidate, output."""
+    size = cell.shape[1]
+    for r in range(len(gates)):
+        enter, forget, candidate, leave = gates[r, :size], gates[r, size:], gates[r, 2 * size :], gates[r, 3 * size :]
+        c, h = cell[r], hidden[r]
+        for i in range(size):
+            c[i] = sigmoid(forget[i]) * c[i] + sigmoid(enter[i]) * _tanh(candidate[i])
+        for i in range(size):
+            h[i] = sigmoid(leave[i]) * _tanh(c[i])
+
+
+@kernel(forceinline=True)
+def _tanh(x: Any) -> Any:
+    return float32(2) * sigmoid(x + x) - float32(1)

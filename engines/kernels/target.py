@@ -1,0 +1,64 @@
+"""What the kernels are compiled for, and where the compiled code is kept."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.codegen import get_host_cpu_features
+
+_flags = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+_features = {flag[1:] for flag in _flags.split(",") if flag.startswith("+")}
+
+SUPPORTED = {"avx2", "fma", "f16c"} <= _features or platform.machine().lower() in ("aarch64", "arm64")
+
+# A tile's 2 x ROWS vectors of sums must stay in registers. On NEON a vector of 8 takes two of its 32.
+LANES, ROWS = (16, 12) if "avx512f" in _features else (8, 6)
+PANEL = 2 * LANES
+
+
+def _cache_folder() -> Path:
+    # Numba notices a change to a kernel's own file, but not to the kernels that it calls.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = numba.config.CACHE_DIR or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "parley")
+    return Path(root, "kernels", hashlib.sha256(sources).hexdigest()[:16])
+
+
+_CACHE = _cache_folder()
+
+# Numba turns nested OpenMP on for the thread that starts its pool, and torch's attention is then twenty times slower
+# on that thread. So a spare thread starts it.
+with ThreadPoolExecutor(1) as _spare:
+    _spare.submit(numba.get_num_threads).result()
+
+
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function on first use, keep it on disk, and run it without the GIL."""
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
+        try:
+            # Unless it is stated, a kernel inherits `fastmath` from whichever caller compiles it first.
+            return numba.njit(cache=True, nogil=True, error_model="numpy", **{"fastmath": False, **options})(function)
+        finally:
+            numba.config.CACHE_DIR = shared
+
+    return compile_lazily
+
+
+def use_threads(count: int) -> None:
+    """Set how many cores the calling thread's kernels use."""
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """An array that starts on a cache line. Its pages cost memory only once they are written."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
