@@ -1,0 +1,31 @@
+"""How a worker drives an engine. A job is one request or one sequence, under a name unique to its start."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from engines.speech.types import Done, SpeechEvent
+from engines.text.types import Output
+from engines.types import Failure
+
+Event = Output | SpeechEvent | Failure
+
+# Takes all the events of one step. An engine may call it from any thread.
+Emit = Callable[[list[tuple[str, Event]]], None]
+
+
+def is_ending(event: Event) -> bool:
+    return isinstance(event, Failure | Done) or (isinstance(event, Output) and event.usage is not None)
+
+
+class Engine(Protocol):
+    """Each started job emits exactly one ending, unless it is cancelled first. Called from the event loop."""
+
+    path: str  # what computes it, for the log and the status
+
+    def start(self, job: str, request: Any) -> None: ...
+
+    def cancel(self, job: str) -> None:
+        """Return all that the job holds. An unknown job is ignored."""
+
+    @property
+    def blocks_in_use(self) -> int: ...

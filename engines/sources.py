@@ -1,0 +1,116 @@
+"""Finding a model's files: in a folder, in the hub's cache, or on the hub."""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.file_download import repo_folder_name
+
+from engines.types import ModelSpec, SetupError, SpeechModelSpec, nearest
+
+logger = logging.getLogger("parley")
+
+RECOGNISERS = ("parakeet_tdt", "parakeet_ctc", "wav2vec2")
+TESTED_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "facebook/wav2vec2-base-960h",
+    "nvidia/parakeet-ctc-0.6b",
+    "nvidia/parakeet-tdt-0.6b-v3",
+)
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_COPIES = ["*/*", "consolidated*", "tekken.json"]  # the same model again, in other formats
+PROGRESS_SECONDS = 5
+
+
+def read_config(spec: ModelSpec) -> dict[str, Any]:
+    """The model's `config.json`, checked against its task. This is quick, so it comes before anything loads."""
+    path = _find_config(spec)
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise _refuse(spec, f"{path} is not valid JSON ({error})") from None
+    kind = config.get("model_type") if isinstance(config, dict) else None
+    if isinstance(spec, SpeechModelSpec) and kind not in RECOGNISERS:
+        raise _refuse(spec, f"{spec.source!r} is a {kind} model, and `transcribe` takes {', '.join(RECOGNISERS)}")
+    if not isinstance(spec, SpeechModelSpec) and kind in RECOGNISERS:
+        raise _refuse(spec, f"{spec.source!r} is a speech model: use `task: transcribe`")
+    return config
+
+
+def fetch(spec: ModelSpec) -> Path:
+    """The folder that holds the model, downloaded if need be."""
+    if (folder := Path(spec.source).expanduser()).is_dir():
+        return folder
+    cached = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=spec.source, repo_type="model"), "blobs")
+
+    def progress() -> str:
+        return f"{sum(path.stat().st_size for path in cached.glob('*')) / 1e6:,.0f} MB so far"
+
+    with reporting(f"Fetching {spec.source}", progress):
+        for weights in ("*.safetensors", "pytorch_model*.bin"):
+            patterns = [*_SMALL_FILES, weights]
+            folder = Path(
+                hub.snapshot_download(
+                    spec.source, revision=spec.revision, allow_patterns=patterns, ignore_patterns=_COPIES
+                )
+            )
+            if any(folder.glob(weights)):
+                return folder
+    raise _refuse(spec, f"{spec.source!r} has no safetensors or PyTorch weights")
+
+
+@contextlib.contextmanager
+def reporting(activity: str, progress: Callable[[], str] | None = None) -> Iterator[None]:
+    """Log a line every few seconds while something slow goes on."""
+    began, finished = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not finished.wait(PROGRESS_SECONDS):
+            with contextlib.suppress(FileNotFoundError):  # a download renames its file as it ends
+                logger.info("%s: %.0f s%s", activity, time.monotonic() - began, f", {progress()}" if progress else "")
+
+    logger.info("%s", activity)
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def _find_config(spec: ModelSpec) -> Path:
+    folder = Path(spec.source).expanduser()
+    if (folder / "config.json").is_file():
+        return folder / "config.json"
+    if folder.is_dir():
+        raise _refuse(spec, f"the folder {spec.source!r} has no config.json")
+    if folder.is_absolute() or spec.source.startswith("."):
+        siblings = [str(path.parent) for path in folder.parent.glob("*/config.json")]
+        raise _refuse(spec, f"there is no folder {spec.source!r}", nearest(str(folder), siblings))
+    try:
+        return Path(hub.hf_hub_download(spec.source, "config.json", revision=spec.revision))
+    except errors.RevisionNotFoundError:
+        raise _refuse(spec, f"{spec.source!r} has no revision {spec.revision!r}") from None
+    except errors.GatedRepoError:
+        raise _refuse(spec, f"{spec.source!r} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except (OSError, errors.HFValidationError) as error:
+        cached = Path(hub.constants.HF_HUB_CACHE).glob("models--*/snapshots")
+        known = {*TESTED_MODELS, *(path.parent.name.removeprefix("models--").replace("--", "/") for path in cached)}
+        name = repr(spec.source) + (f" at revision {spec.revision!r}" if spec.revision else "")
+        where = (
+            "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else f"the hub did not give it ({type(error).__name__})"
+        )
+        suggestion = None if spec.source in known else nearest(spec.source, known, cutoff=0.6)
+        raise _refuse(spec, f"{name} is not a folder or in the cache, and {where}", suggestion) from None
+
+
+def _refuse(spec: ModelSpec, problem: str, suggestion: str | None = None) -> SetupError:
+    hint = f" Did you mean {suggestion!r}?" if suggestion else ""
+    return SetupError(f"models.{spec.name}.source: {problem}.{hint}")

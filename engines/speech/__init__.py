@@ -1,0 +1,1 @@
+"""Streaming speech recognition: a shared recogniser, and one small state object per sequence."""

@@ -1,0 +1,98 @@
+"""From bytes on the wire to mono samples at 16 kHz. The samples do not depend on where the bytes were cut."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engines.speech.types import SAMPLE_BYTES, SpeechRequest
+from engines.types import Code, Failure
+
+RATE = 16000
+LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in another scale
+ZERO_CROSSINGS, MOST_PHASES, PASSBAND, KAISER_BETA = 24, 1024, 0.95, 8.0
+
+
+def _g711_tables() -> dict[str, np.ndarray]:
+    mu, a = ~np.arange(256) & 0xFF, np.arange(256) ^ 0x55
+    mu_size = ((((mu & 15) << 3) + 0x84) << (mu >> 4 & 7)) - 0x84
+    a_step, a_shift = ((a & 15) << 4) + 8, a >> 4 & 7
+    a_size = np.where(a_shift, (a_step + 0x100) << np.maximum(a_shift - 1, 0), a_step)
+    signed = {"mulaw": np.where(mu & 0x80, -mu_size, mu_size), "alaw": np.where(a & 0x80, a_size, -a_size)}
+    return {name: (values / 32768).astype(np.float32) for name, values in signed.items()}
+
+
+_G711 = _g711_tables()
+
+
+@dataclass(slots=True)
+class Decoder:
+    request: SpeechRequest
+    leftover: bytes = b""
+    samples: int = 0
+    failure: Failure | None = None  # once set, `decode` has returned the last good samples
+
+    def decode(self, data: bytes) -> np.ndarray:
+        encoding, channels = self.request.encoding, self.request.channels
+        data = self.leftover + data
+        whole = len(data) - len(data) % (SAMPLE_BYTES[encoding] * channels)
+        data, self.leftover = data[:whole], data[whole:]
+        if encoding == "pcm_s16le":
+            values = np.frombuffer(data, "<i2") / np.float32(32768)
+        elif encoding == "pcm_f32le":
+            values = self._until_invalid(np.frombuffer(data, "<f4"))
+        else:
+            values = _G711[encoding][np.frombuffer(data, np.uint8)]
+        mono = values if channels == 1 else sum(values[channel::channels] for channel in range(channels)) / channels
+        self.samples += len(values) // channels
+        return np.asarray(mono, np.float32)
+
+    def _until_invalid(self, values: np.ndarray) -> np.ndarray:
+        invalid = np.flatnonzero(~(np.abs(values) <= LOUDEST))
+        if not len(invalid):
+            return values
+        good = invalid[0] // self.request.channels
+        self.failure = Failure(
+            Code.INVALID_AUDIO,
+            f"Sample {self.samples + good} is {values[invalid[0]]:g}; pcm_f32le samples are numbers from -1 to 1.",
+        )
+        return values[: good * self.request.channels]
+
+
+@functools.lru_cache(maxsize=64)
+def _filters(rate: int) -> np.ndarray:
+    """A windowed sinc for each place that an output can take between two inputs: [phase, tap]."""
+    phases = min(RATE // math.gcd(RATE, rate), MOST_PHASES)
+    cutoff = PASSBAND * min(1, RATE / rate)
+    half = math.ceil(ZERO_CROSSINGS / cutoff)
+    distance = np.arange(1 - half, half + 1) - np.arange(phases)[:, None] / phases
+    taps = np.sinc(cutoff * distance) * np.i0(KAISER_BETA * np.sqrt(1 - (distance / half) ** 2))
+    return (taps / taps.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+@dataclass(slots=True)
+class Resampler:
+    """Polyphase, and our own because its state must be plain data that can move to another worker."""
+
+    rate: int
+    received: int = 0
+    produced: int = 0
+    recent: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # the last inputs, one per tap
+
+    def resample(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
+        if self.rate == RATE:
+            return samples
+        filters = _filters(self.rate)
+        phases, taps = filters.shape
+        lookahead = 0 if last else taps // 2
+        inputs = np.concatenate([np.zeros(taps - len(self.recent), np.float32), self.recent, samples])
+        origin = self.received - taps
+        self.received += len(samples)
+        self.recent = inputs[-taps:].copy()
+
+        ready = max(self.produced, -((lookahead - self.received) * RATE // self.rate))
+        centres, fractions = np.divmod(np.arange(self.produced, ready) * self.rate, RATE)
+        self.produced = ready
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(inputs, (0, taps // 2)), taps)
+        return (windows[centres + 1 - taps // 2 - origin] * filters[fractions * phases // RATE]).sum(axis=1)

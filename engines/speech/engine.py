@@ -1,0 +1,189 @@
+"""Runs all speech sequences of one model: live finals first, then partials, then audio that was sent ahead of time."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engines.compute import ComputeThread, Pass, Urgency, isolating
+from engines.interface import Emit, Event, is_ending
+from engines.speech.detector import Detector
+from engines.speech.recogniser import Recogniser
+from engines.speech.stream import Clip, Stream
+from engines.speech.types import Audio, SpeechInput, SpeechRequest, Word
+from engines.types import report
+
+STREAMS_PER_READ = 32
+READS_PER_PASS = 16  # so that hours of silence cannot keep a segment waiting
+PARTIALS_SHARE = 0.5  # of the device's time at most: under load they thin out
+
+
+@dataclass(slots=True)
+class Lane:
+    """Work of one urgency. A pass in progress pauses between layers while a more urgent lane has work."""
+
+    urgency: Urgency
+    turn: Callable[["Lane"], Pass[None]]
+    streams: dict[Stream, None] = field(default_factory=dict)  # waiting for a turn, longest first
+    segments: deque[Clip] = field(default_factory=deque)
+    work: Pass[None] | None = None
+    rests_until: float = 0.0
+    spent: float = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.work or self.segments or (self.streams and time.monotonic() >= self.rests_until))
+
+    def next_stream(self) -> Stream:
+        stream = next(iter(self.streams))
+        del self.streams[stream]
+        return stream
+
+
+class SpeechEngine:
+    blocks_in_use = 0
+
+    def __init__(self, recogniser: Recogniser, detector: Detector, compute: ComputeThread, emit: Emit) -> None:
+        self.path = recogniser.path
+        self._recogniser, self._detector, self._compute, self._emit = recogniser, detector, compute, emit
+        self._inbox: deque[tuple[str, SpeechRequest | SpeechInput | None]] = deque()  # None cancels
+        self._streams: dict[str, Stream] = {}
+        self._live = Lane(Urgency.DEADLINE, self._finals_turn)
+        self._partials = Lane(Urgency.DEADLINE, self._partials_turn)
+        self._bulk = Lane(Urgency.PATIENT, self._finals_turn)
+        self._lanes = self._live, self._partials, self._bulk
+        self._lane_of: dict[Stream, Lane] = {}
+        self._events: list[tuple[str, Event]] = []
+        compute.add(self)
+
+    # Called from the event loop.
+
+    def start(self, job: str, request: SpeechRequest) -> None:
+        self._post(job, request)
+
+    def send(self, job: str, message: SpeechInput) -> None:
+        self._post(job, message)
+
+    def cancel(self, job: str) -> None:
+        self._post(job, None)
+
+    def _post(self, job: str, message: SpeechRequest | SpeechInput | None) -> None:
+        self._inbox.append((job, message))
+        self._compute.wake()
+
+    # Called from the compute thread.
+
+    def poll(self) -> Urgency:
+        for _ in range(len(self._inbox)):
+            self._deliver(*self._inbox.popleft())
+        return next((lane.urgency for lane in self._lanes if lane.ready), Urgency.IDLE)
+
+    def advance(self) -> None:
+        lane, began = next(lane for lane in self._lanes if lane.ready), time.monotonic()
+        lane.work = lane.work or lane.turn(lane)
+        try:
+            next(lane.work)
+        except StopIteration:
+            lane.work = None
+        lane.spent += time.monotonic() - began
+        if self._events:
+            events, self._events = self._events, []
+            self._emit(events)
+
+    def _deliver(self, job: str, message: SpeechRequest | SpeechInput | None) -> None:
+        if isinstance(message, SpeechRequest):
+            self._streams[job] = started = Stream(job, message)
+            self._lane_of[started] = self._live
+        elif stream := self._streams.get(job):
+            if message is None:
+                self._drop(stream)
+                return
+            if isinstance(message, Audio) and message.live != (self._lane_of[stream] is self._live):
+                self._lane_of[stream].streams.pop(stream, None)
+                self._lane_of[stream] = self._live if message.live else self._bulk
+            stream.receive(message)
+            self._queue(stream)
+
+    def _queue(self, stream: Stream) -> None:
+        if stream.inputs:
+            self._lane_of[stream].streams[stream] = None
+        elif stream.wants_partial:
+            self._partials.streams[stream] = None
+
+    def _finals_turn(self, lane: Lane) -> Pass[None]:
+        # Audio is read only while less than a pass is waiting. The rest stays with its sender, which bounds memory.
+        for _ in range(READS_PER_PASS):
+            if not lane.streams or sum(clip.seconds for clip in lane.segments) >= self._recogniser.pass_seconds:
+                break
+            self._read(lane)
+            if lane.streams:
+                yield
+        clips: list[Clip] = []
+        while lane.segments and sum(clip.seconds for clip in clips) < self._recogniser.pass_seconds:
+            clips.append(lane.segments.popleft())
+        yield from self._recognise(clips, lambda clip: self._report(clip.stream))
+
+    def _partials_turn(self, lane: Lane) -> Pass[None]:
+        windows: list[Clip] = []
+        while lane.streams and sum(window.seconds for window in windows) < self._recogniser.pass_seconds:
+            if (stream := lane.next_stream()).wants_partial:
+                windows.append(stream.partial_window())
+
+        def show(window: Clip) -> None:
+            if partial := window.stream.partial(window):
+                self._events.append((window.stream.job, partial))
+
+        lane.spent = 0.0
+        yield from self._recognise(windows, show)
+        lane.rests_until = time.monotonic() + lane.spent * (1 / PARTIALS_SHARE - 1)
+
+    def _read(self, lane: Lane) -> None:
+        frames: dict[Stream, np.ndarray] = {}
+        for stream in [lane.next_stream() for _ in range(min(len(lane.streams), STREAMS_PER_READ))]:
+            try:
+                frames[stream] = stream.read()
+            except Exception as error:
+                self._fail(stream, error)
+        scores: dict[Stream, np.ndarray] = {}
+        if due := [stream for stream in frames if len(frames[stream])]:
+            scored = self._detector.score([frames[stream] for stream in due], [stream.detector_state for stream in due])
+            scores = dict(zip(due, scored, strict=True))
+        for stream in frames:
+            lane.segments += stream.segment(scores.get(stream, np.empty(0)))
+            self._report(stream)
+
+    def _recognise(self, clips: list[Clip], deliver: Callable[[Clip], None]) -> Pass[None]:
+        def succeeded(batch: list[Clip], results: list[list[Word]]) -> None:
+            for clip, words in zip(batch, results, strict=True):
+                clip.heard(words)
+                if not clip.stream.dropped:
+                    deliver(clip)
+
+        if wanted := [clip for clip in clips if not clip.stream.dropped]:
+            yield from isolating(
+                wanted,
+                lambda batch: self._recogniser.transcribe([clip.samples for clip in batch]),
+                succeeded,
+                lambda clip, error: self._fail(clip.stream, error),
+            )
+
+    def _report(self, stream: Stream) -> None:
+        events = stream.events()
+        self._events += [(stream.job, event) for event in events]
+        if events and is_ending(events[-1]):
+            self._drop(stream)
+        else:
+            self._queue(stream)
+
+    def _fail(self, stream: Stream, error: Exception) -> None:
+        if not stream.dropped:
+            self._events.append((stream.job, report(stream.job, error)))
+            self._drop(stream)
+
+    def _drop(self, stream: Stream) -> None:
+        stream.dropped = True
+        del self._streams[stream.job], self._lane_of[stream]
+        for lane in self._lanes:
+            lane.streams.pop(stream, None)

@@ -1,0 +1,82 @@
+"""Builds the speech engine for a model and a device."""
+
+import logging
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from engines.compute import ComputeThread, finish
+from engines.devices import half_precision
+from engines.interface import Emit
+from engines.speech import mel
+from engines.speech.audio import RATE
+from engines.speech.detector import CONTEXT, FRAME, Detector, TorchDetector, fresh_state
+from engines.speech.engine import SpeechEngine
+from engines.speech.recogniser import Recogniser, Speller
+from engines.speech.torch_recognisers import Parakeet, Wav2Vec2
+from engines.speech.weights import Weights
+from engines.types import SetupError
+
+logger = logging.getLogger("parley")
+
+
+def load_speech_engine(
+    folder: Path, device: torch.device, use_kernels: bool, compute: ComputeThread, emit: Emit
+) -> SpeechEngine:
+    recogniser, detector = load_recogniser(folder, device, use_kernels), load_detector(use_kernels)
+    # The kernels compile on their first call, which should not be a user's.
+    finish(recogniser.transcribe([np.zeros(RATE, np.float32)]))
+    detector.score([np.zeros((1, CONTEXT + FRAME), np.float32)], [fresh_state()])
+    return SpeechEngine(recogniser, detector, compute, emit)
+
+
+def load_detector(use_kernels: bool) -> Detector:
+    if not use_kernels:
+        return TorchDetector()
+    from engines.speech.kernel_detector import KernelDetector
+
+    return KernelDetector()
+
+
+def load_recogniser(folder: Path, device: torch.device, use_kernels: bool) -> Recogniser:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    load = _load_wav2vec2 if config.model_type == "wav2vec2" else _load_parakeet
+    return load(folder, config, device, use_kernels and device.type == "cpu")
+
+
+def _load_wav2vec2(
+    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool
+) -> Recogniser:
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    if "Wav2Vec2ForCTC" not in (config.architectures or ()) or config.add_adapter or extractor.sampling_rate != RATE:
+        raise SetupError("a wav2vec2 model must be a plain Wav2Vec2ForCTC for 16 kHz audio")
+    dtype = torch.float32 if device.type == "cpu" else torch.float16
+    model = transformers.AutoModelForCTC.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+    speller = Speller.load(folder, config.vocab_size, math.prod(config.conv_stride))
+    recogniser = Wav2Vec2(model.requires_grad_(False).to(device), speller, extractor.do_normalize)
+    if use_kernels:
+        from engines.speech.kernel_recognisers import move_linears_to_kernels
+
+        move_linears_to_kernels(model)
+        recogniser.path = "kernels"
+    return recogniser
+
+
+def _load_parakeet(
+    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool
+) -> Recogniser:
+    mel.check_features(folder)
+    speller = Speller.load(folder, config.vocab_size, mel.HOP * config.encoder_config.subsampling_factor)
+    if use_kernels:
+        from engines.speech.kernel_conformer import why_unsupported
+        from engines.speech.kernel_recognisers import KernelParakeet
+
+        if not (reason := why_unsupported(config.encoder_config)):
+            return KernelParakeet(Weights.open(folder), config, speller)
+        logger.info("The model runs on plain torch: %s", reason)
+    auto = transformers.AutoModelForCTC if config.model_type == "parakeet_ctc" else transformers.AutoModelForTDT
+    model = auto.from_pretrained(folder, dtype=torch.float32 if device.type == "cpu" else half_precision(config.dtype))
+    return Parakeet(model.requires_grad_(False).to(device), speller)

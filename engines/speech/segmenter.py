@@ -1,0 +1,75 @@
+"""Where segments begin and end. It sees only the detector's scores, so load and chunking cannot move a boundary."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engines.speech.audio import RATE
+from engines.speech.detector import FRAME
+
+SPEECH_ABOVE, QUIET_BELOW = 0.5, 0.35
+MARGIN = RATE // 4  # kept on both sides of the speech
+SHORTEST_PAUSE = RATE // 5  # a shorter one cuts words apart
+FEWEST_VOICED_FRAMES = 2
+LONGEST_SEGMENT = 20 * RATE
+CUT_FRAMES, CUT_SMOOTHING = 300, 5  # an overlong segment is cut at the quietest place among its last frames
+
+Span = tuple[int, int]
+
+
+@dataclass(slots=True)
+class Segmenter:
+    """Positions are samples from the stream's start."""
+
+    pause: int
+    position: int = 0  # the end of the last frame scored
+    floor: int = 0  # the end of the last segment
+    start: int | None = None  # of the open segment
+    quiet_since: int | None = None
+    scores: list[float] = field(default_factory=list)  # of the open segment's frames
+
+    @property
+    def needs_from(self) -> int:
+        """No later segment reaches before this."""
+        return max(0, self.position - MARGIN) if self.start is None else self.start
+
+    def step(self, score: float) -> Span | None:
+        """Take the next frame's score. Returns the segment that it ends, if any."""
+        frame_start = self.position
+        self.position += FRAME
+        if self.start is None:
+            if score < SPEECH_ABOVE:
+                return None
+            self.start = max(self.floor, frame_start - MARGIN)
+        self.scores.append(score)
+        if score >= SPEECH_ABOVE:
+            self.quiet_since = None
+        elif score < QUIET_BELOW and self.quiet_since is None:
+            self.quiet_since = frame_start
+
+        if self.quiet_since is not None and self.position - self.quiet_since >= max(self.pause, SHORTEST_PAUSE):
+            return self.close(self.position)
+        if self.position + FRAME - self.start > LONGEST_SEGMENT:
+            return self._cut()
+        return None
+
+    def close(self, limit: int) -> Span | None:
+        """End the open segment at `limit` at the latest."""
+        if self.start is None:
+            return None
+        span = self.start, limit if self.quiet_since is None else min(limit, self.quiet_since + MARGIN)
+        voiced = sum(score >= SPEECH_ABOVE for score in self.scores)
+        self.start, self.quiet_since, self.scores = None, None, []
+        if voiced < FEWEST_VOICED_FRAMES:
+            return None
+        self.floor = span[1]
+        return span
+
+    def _cut(self) -> Span:
+        assert self.start is not None
+        loudness = np.convolve(self.scores[-CUT_FRAMES:], np.ones(CUT_SMOOTHING), "valid")
+        carried = int(loudness[::-1].argmin()) + CUT_SMOOTHING // 2
+        span = self.start, self.position - carried * FRAME
+        self.start = self.floor = span[1]
+        self.scores = self.scores[-carried:]
+        return span

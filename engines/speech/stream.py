@@ -1,0 +1,165 @@
+"""The state of one sequence: made at its start, shared with nobody, and gone at its end."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from engines.speech.audio import RATE, Decoder, Resampler
+from engines.speech.detector import CONTEXT, FRAME, fresh_state
+from engines.speech.segmenter import Segmenter, Span
+from engines.speech.stitch import stitch
+from engines.speech.types import (
+    CREDIT_BYTES,
+    Credit,
+    Done,
+    End,
+    Final,
+    Flush,
+    Partial,
+    SpeechEvent,
+    SpeechInput,
+    SpeechRequest,
+    Word,
+)
+from engines.types import Failure
+
+READ_SECONDS = 2  # of one stream at a turn
+PARTIAL_EVERY = RATE
+PARTIAL_WINDOW, PARTIAL_OVERLAP, LONGEST_PARTIAL_WINDOW = 3 * RATE, 2 * RATE, 8 * RATE
+
+
+@dataclass(slots=True, eq=False)
+class Clip:
+    """A stretch of a stream for the recogniser: a whole segment, or the window of a partial."""
+
+    stream: "Stream"
+    start: int
+    samples: np.ndarray
+    words: list[Word] | None = None
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / RATE
+
+    def heard(self, words: list[Word]) -> None:
+        offset = self.start / RATE
+        self.words = [
+            replace(word, start=round(word.start + offset, 3), end=round(word.end + offset, 3)) for word in words
+        ]
+
+
+class Stream:
+    def __init__(self, job: str, request: SpeechRequest) -> None:
+        self.job, self.request = job, request
+        self.inputs: deque[memoryview | Flush | End] = deque()
+        self.detector_state = fresh_state()
+        self.dropped = False
+        self._decoder, self._resampler = Decoder(request), Resampler(request.sample_rate)
+        self._segmenter = Segmenter(pause=request.endpointing_ms * RATE // 1000)
+        self._audio, self._origin = bytearray(4 * CONTEXT), -CONTEXT  # float32 samples from `_origin` on
+        self._flushing = self._ended = False
+        self._owed = 0
+        self._segments: deque[Clip] = deque()  # closed, and not yet sent
+        self._finals = 0
+        self._guess: list[Word] = []
+        self._guessed_until = 0
+        self._partial_shown = False
+
+    def receive(self, message: SpeechInput) -> None:
+        if not self._ended:
+            self.inputs.append(message if isinstance(message, Flush | End) else memoryview(message.data))
+
+    def read(self) -> np.ndarray:
+        """Take in some input, up to a flush at most. Returns the new frames, whose scores go to `segment`."""
+        room, parts = READ_SECONDS * self.request.bytes_per_second, []
+        while self.inputs and room and not self._flushing:
+            item = self.inputs.popleft()
+            if isinstance(item, memoryview):
+                if len(item) > room:
+                    self.inputs.appendleft(item[room:])
+                parts.append(item[:room])
+                room -= len(parts[-1])
+                self._owed += len(parts[-1])
+            else:
+                self._flushing, self._ended = True, isinstance(item, End)
+                self._owed += Flush.COST
+        samples = self._decoder.decode(b"".join(parts))
+        if self._decoder.failure:  # what came before the bad sample is still transcribed
+            self._flushing = self._ended = True
+        if self._ended:
+            self.inputs.clear()
+        self._audio += self._resampler.resample(samples, last=self._ended).tobytes()
+
+        position = self._segmenter.position
+        starts = np.arange((self._length - position) // FRAME) * FRAME
+        return self._samples(position - CONTEXT, self._length)[starts[:, None] + np.arange(CONTEXT + FRAME)]
+
+    def segment(self, scores: np.ndarray) -> list[Clip]:
+        """The segments that end in the frames from `read`."""
+        spans: list[Span | None] = [self._segmenter.step(score) for score in scores.tolist()]
+        if self._flushing:
+            spans.append(self._segmenter.close(self._length))
+            self._flushing = False
+        clips = [Clip(self, span[0], self._samples(*span)) for span in spans if span]
+        self._segments += clips
+        spent = self._segmenter.needs_from - CONTEXT - self._origin
+        if spent > 0:
+            del self._audio[: 4 * spent]
+            self._origin += spent
+        return clips
+
+    def events(self) -> list[SpeechEvent | Failure]:
+        """Whatever is ready to send, in order."""
+        events: list[SpeechEvent | Failure] = []
+        if self._owed >= CREDIT_BYTES:
+            events.append(Credit(self._owed))
+            self._owed = 0
+        while self._segments and (words := self._segments[0].words) is not None:
+            self._segments.popleft()
+            if words:
+                text = " ".join(word.word for word in words)
+                events.append(Final(self._finals, text, words[0].start, words[-1].end, words))
+                self._finals += 1
+                self._partial_shown = False
+        if self._partial_shown and not self._segments and self._segmenter.start is None:
+            events.append(Partial(self._finals, ""))  # the segment held no words after all
+            self._partial_shown = False
+        if self._ended and not self._segments:
+            events.append(self._decoder.failure or Done(self._decoder.samples / self.request.sample_rate))
+        return events
+
+    @property
+    def wants_partial(self) -> bool:
+        start = self._segmenter.start
+        if start is None or not self.request.partials or self.inputs or self._segments:
+            return False
+        return self._length - max(start, self._guessed_until) >= PARTIAL_EVERY
+
+    def partial_window(self) -> Clip:
+        """The last few seconds; more if partials were skipped, so that the guess has no hole."""
+        assert self._segmenter.start is not None
+        start = min(self._length - PARTIAL_WINDOW, self._guessed_until - PARTIAL_OVERLAP)
+        start = max(start, self._segmenter.start, self._length - LONGEST_PARTIAL_WINDOW)
+        self._guessed_until = self._length
+        return Clip(self, start, self._samples(start, self._length))
+
+    def partial(self, window: Clip) -> Partial | None:
+        """Join a window's words to the guess so far. None if its segment has closed meanwhile."""
+        start, words = self._segmenter.start, window.words or []
+        if start is None or start > window.start or self._segments:
+            return None
+        earlier = [word for word in self._guess if word.start >= start / RATE] if window.start > start else []
+        self._guess = stitch(earlier, words, window.start / RATE)
+        if not self._guess:
+            return None
+        self._partial_shown = True
+        return Partial(self._finals, " ".join(word.word for word in self._guess))
+
+    @property
+    def _length(self) -> int:
+        return self._origin + len(self._audio) // 4
+
+    def _samples(self, start: int, end: int) -> np.ndarray:
+        assert start >= self._origin
+        return np.frombuffer(self._audio[4 * (start - self._origin) : 4 * (end - self._origin)], np.float32)

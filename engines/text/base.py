@@ -1,0 +1,67 @@
+"""What every text engine does alike: plan a request off the loop, and account for what it produced."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+
+from engines.interface import Emit
+from engines.text.plan import Plan, Planner
+from engines.text.types import Chat, Delta, Output, TextRequest, Usage
+from engines.types import report
+
+
+class Ledger:
+    """Gathers one request's deltas into its events."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.usage = Usage(len(plan.prompt), arrival_ns=plan.arrival_ns)
+        self._stream = plan.request.stream
+        self._starts_thinking = isinstance(plan.request.prompt, Chat) and plan.prompt_text.rstrip().endswith("<think>")
+        self._deltas: list[Delta] = []
+
+    def scheduled(self) -> None:
+        self.usage.first_scheduled_ns = self.usage.first_scheduled_ns or time.time_ns()
+
+    def produced(self, deltas: list[Delta]) -> None:
+        self.usage.last_token_ns = time.time_ns()
+        self.usage.first_token_ns = self.usage.first_token_ns or self.usage.last_token_ns
+        self.usage.completion_tokens += sum(len(delta.tokens) for delta in deltas)
+        self._deltas += deltas
+
+    def event(self, ended: bool) -> Output | None:
+        if not ended and not (self._stream and self._deltas):
+            return None
+        deltas, self._deltas = sorted(self._deltas, key=lambda delta: delta.index), []
+        return Output(deltas, self.usage if ended else None, self._starts_thinking)
+
+
+class TextEngine(ABC):
+    path: str
+
+    def __init__(self, planner: Planner, emit: Emit) -> None:
+        self.planner = planner
+        self._emit = emit
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def start(self, job: str, request: TextRequest) -> None:
+        self._tasks[job] = asyncio.create_task(self._plan_and_run(job, request))
+
+    def cancel(self, job: str) -> None:
+        if task := self._tasks.pop(job, None):
+            task.cancel()
+
+    @property
+    @abstractmethod
+    def blocks_in_use(self) -> int: ...
+
+    @abstractmethod
+    async def _run(self, job: str, plan: Plan) -> None:
+        """See that the request gets its ending, or raise."""
+
+    async def _plan_and_run(self, job: str, request: TextRequest) -> None:
+        try:
+            await self._run(job, await asyncio.to_thread(self.planner.plan, request))
+        except Exception as error:
+            self._emit([(job, report(job, error))])
+        finally:
+            self._tasks.pop(job, None)

@@ -1,0 +1,153 @@
+"""The loop of the built-in engine: schedule, compute, choose tokens. A failure ends only the request that caused it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from engines.compute import Pass, Urgency, isolating
+from engines.interface import Emit, Event
+from engines.text import sampling
+from engines.text.base import Ledger
+from engines.text.beams import BeamSearch
+from engines.text.blocks import BLOCK_TOKENS
+from engines.text.choice import Choice
+from engines.text.plan import Plan
+from engines.text.scheduler import Chunk, Group, Scheduler, Sequence
+from engines.types import report
+
+
+class Model(Protocol):
+    path: str
+
+    def copy_blocks(self, sources: list[int], targets: list[int]) -> None: ...
+
+    def forward(self, chunks: list[Chunk]) -> Pass[np.ndarray]:
+        """Write the chunks' keys and values, and return the float32 logits that they ask for. Safe to repeat."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    name: str
+    ledger: Ledger
+    searches: dict[Group["Job"], Choice | BeamSearch] = field(default_factory=dict)
+
+
+class Batcher:
+    def __init__(self, model: Model, scheduler: Scheduler[Job], emit: Emit) -> None:
+        self.model, self.scheduler = model, scheduler
+        self.inbox: deque[tuple[str, Plan | None]] = deque()  # None cancels
+        self._emit = emit
+        self._jobs: dict[str, Job] = {}
+        self._events: list[tuple[str, Event]] = []
+        self._step: Pass[None] | None = None
+
+    def poll(self) -> Urgency:
+        return Urgency.PATIENT if self._step or self.inbox or not self.scheduler.idle else Urgency.IDLE
+
+    def advance(self) -> None:
+        self._step = self._step or self._run_step()
+        try:
+            next(self._step)
+        except StopIteration:
+            self._step = None
+            if self._events:
+                events, self._events = self._events, []
+                self._emit(events)
+
+    def _run_step(self) -> Pass[None]:
+        self._read_inbox()
+        chunks = self.scheduler.schedule()
+        work: dict[Job, list[Chunk[Job]]] = {}
+        for chunk in chunks:
+            chunk.group.owner.ledger.scheduled()
+            work.setdefault(chunk.group.owner, []).append(chunk)
+        if copies := [chunk.copy for chunk in chunks if chunk.copy]:
+            self.model.copy_blocks([source for source, _ in copies], [target for _, target in copies])
+
+        def compute(jobs: list[Job]) -> Pass[np.ndarray]:
+            return self.model.forward([chunk for job in jobs for chunk in work[job]])
+
+        def share_out(jobs: list[Job], logits: np.ndarray) -> None:
+            for job in jobs:
+                rows = sum(chunk.logits for chunk in work[job])
+                own, logits = logits[:rows], logits[rows:]
+                try:
+                    self._digest(job, work[job], own)
+                except Exception as error:
+                    self._fail(job, error)
+
+        if work:
+            yield from isolating(list(work), compute, share_out, self._fail)
+
+    def _digest(self, job: Job, chunks: list[Chunk[Job]], logits: np.ndarray) -> None:
+        sampling.check_finite(logits)
+        rows = iter(logits)
+        for chunk in chunks:
+            self.scheduler.commit(chunk)
+            search, own = job.searches[chunk.group], [next(rows) for _ in range(chunk.logits)]
+            if chunk.group.needs_all_logits and isinstance(search, Choice):
+                for position, row in enumerate(own, chunk.start):
+                    search.score_prompt(position, row)
+            if not chunk.group.sequences[chunk.index].pending:
+                search.weigh(chunk.index, own[-1])
+        for group in dict.fromkeys(chunk.group for chunk in chunks):
+            if not any(sequence.pending for sequence in group.sequences):
+                self._advance_search(job, group)
+        self._report(job)
+
+    def _advance_search(self, job: Job, group: Group[Job]) -> None:
+        search, usage = job.searches[group], job.ledger.usage
+        steps = search.advance()
+        job.ledger.produced(search.deltas())
+        group.needs_all_logits = False
+        if steps:
+            self.scheduler.extend(group, steps)
+            return
+        usage.reused_blocks = max(usage.reused_blocks, group.reused_blocks)
+        usage.cached_tokens = usage.reused_blocks * BLOCK_TOKENS
+        usage.new_blocks += group.new_blocks
+        self.scheduler.remove(group)
+        del job.searches[group]
+
+    def _report(self, job: Job) -> None:
+        if event := job.ledger.event(ended=not job.searches):
+            self._events.append((job.name, event))
+        if not job.searches:
+            del self._jobs[job.name]
+
+    def _read_inbox(self) -> None:
+        while self.inbox:
+            name, plan = self.inbox.popleft()
+            if plan is None:
+                if name in self._jobs:
+                    self._drop(self._jobs[name])
+                continue
+            self._jobs[name] = job = Job(name, Ledger(plan))
+            try:
+                self._enqueue(job, plan)
+            except Exception as error:
+                self._fail(job, error)
+
+    def _enqueue(self, job: Job, plan: Plan) -> None:
+        options, length = plan.options, len(plan.prompt)
+        if options.beam_width > 1:
+            job.searches[Group(job, [Sequence(list(plan.prompt))], length, options.beam_width)] = BeamSearch(plan)
+        else:
+            for choice in [Choice(plan, index) for index in range(options.n or 1)]:
+                if not choice.finished:
+                    sequence = Sequence(plan.prompt + choice.reply.tokens)
+                    job.searches[Group(job, [sequence], length, needs_all_logits=options.score_prompt)] = choice
+        for group in job.searches:
+            self.scheduler.add(group)
+        self._report(job)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._drop(job)
+        self._events.append((job.name, report(job.name, error)))
+
+    def _drop(self, job: Job) -> None:
+        for group in job.searches:
+            self.scheduler.remove(group)
+        del self._jobs[job.name]

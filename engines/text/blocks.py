@@ -1,0 +1,66 @@
+"""Accounting for the blocks of the key-value cache. It holds no tensors."""
+
+from collections import OrderedDict
+
+BLOCK_TOKENS = 32
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class BlockPool:
+    """Reference-counted blocks. A full block may have a name, and keeps it when unused until its room is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references = [0] * size
+        self._blank = list(reversed(range(size)))  # a stack, so that warm memory is used again first
+        self._cached: OrderedDict[int, None] = OrderedDict()  # unused but named, oldest first
+        self._by_name: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self.available
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._by_name[self._names.pop(block)]
+        self._references[block] = 1
+        return block
+
+    def share(self, blocks: list[int]) -> list[int]:
+        """Take another reference to each block: a beam's fork, or a hit in the prefix cache."""
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._references[block] += 1
+        return list(blocks)
+
+    def release(self, blocks: list[int]) -> None:
+        # Last first: the end of a prefix is useless without its start, so it must be evicted sooner.
+        for block in reversed(blocks):
+            assert self._references[block] > 0
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                if block in self._names:
+                    self._cached[block] = None
+                else:
+                    self._blank.append(block)
+
+    def is_shared(self, block: int) -> bool:
+        return self._references[block] > 1
+
+    def publish(self, block: int, name: bytes) -> None:
+        if name not in self._by_name and block not in self._names:
+            self._by_name[name], self._names[block] = block, name
+
+    def find(self, name: bytes) -> int | None:
+        return self._by_name.get(name)

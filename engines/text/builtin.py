@@ -1,0 +1,31 @@
+"""The built-in text engine, as the event loop sees it."""
+
+from engines.compute import ComputeThread
+from engines.interface import Emit
+from engines.text.base import TextEngine
+from engines.text.batcher import Batcher
+from engines.text.plan import Plan, Planner
+
+
+class BuiltinEngine(TextEngine):
+    def __init__(self, planner: Planner, batcher: Batcher, compute: ComputeThread, emit: Emit) -> None:
+        super().__init__(planner, emit)
+        self.path = batcher.model.path
+        self.batcher = batcher
+        self._compute = compute
+        compute.add(batcher)
+
+    def cancel(self, job: str) -> None:
+        super().cancel(job)
+        self._post(job, None)
+
+    @property
+    def blocks_in_use(self) -> int:
+        return self.batcher.scheduler.pool.in_use
+
+    async def _run(self, job: str, plan: Plan) -> None:
+        self._post(job, plan)
+
+    def _post(self, job: str, plan: Plan | None) -> None:
+        self.batcher.inbox.append((job, plan))
+        self._compute.wake()

@@ -1,0 +1,88 @@
+"""Builds the built-in text engine for a model and a device."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+import transformers
+
+from engines.compute import ComputeThread, finish
+from engines.devices import half_precision
+from engines.interface import Emit
+from engines.text.batcher import Batcher
+from engines.text.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from engines.text.builtin import BuiltinEngine
+from engines.text.plan import Planner
+from engines.text.scheduler import Chunk, Group, Scheduler
+from engines.text.torch_model import TorchModel
+from engines.text.vocabulary import Vocabulary
+from engines.types import SetupError, TextModelSpec
+
+if TYPE_CHECKING:
+    from engines.text.kernel_model import KernelModel
+
+logger = logging.getLogger("parley")
+
+CPU_CACHE_MB = 1024
+GPU_CACHE_SHARE = 0.6  # of what is free once the weights are in; the rest is for a step's activations
+STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+
+
+def load_text_engine(
+    spec: TextModelSpec, folder: Path, device: torch.device, use_kernels: bool, compute: ComputeThread, emit: Emit
+) -> BuiltinEngine:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    context_length = context_length_of(spec, config.get_text_config())
+    model = load_model(folder, device, use_kernels, context_length)
+
+    blocks = _cache_bytes(spec, device) // model.block_bytes
+    if blocks < blocks_for(spec.context_length or 1):
+        needed = blocks_for(context_length) * model.block_bytes / 2**20
+        raise SetupError(f"{context_length} tokens of context need a `kv_cache_mb` of {needed:.0f}")
+    if blocks * BLOCK_TOKENS < context_length:
+        context_length = blocks * BLOCK_TOKENS
+        logger.warning("The context of %s is cut to %d tokens by its `kv_cache_mb`", spec.name, context_length)
+    model.allocate(blocks)
+    # The kernels compile on their first call, which should not be a user's.
+    finish(model.forward([Chunk(Group(None, [], 1), 0, tokens=[0], start=0, blocks=[0], logits=1)]))
+
+    vocabulary = Vocabulary(folder, config.get_text_config().vocab_size, spec.chat_template)
+    step_tokens = spec.step_tokens or STEP_TOKENS[device.type]
+    batcher = Batcher(model, Scheduler(BlockPool(blocks), step_tokens, spec.prefix_cache), emit)
+    return BuiltinEngine(Planner(vocabulary, context_length, blocks * BLOCK_TOKENS), batcher, compute, emit)
+
+
+def load_model(
+    folder: Path, device: torch.device, use_kernels: bool, context_length: int
+) -> "KernelModel | TorchModel":
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise SetupError(f"a {config.model_type} model does not generate text")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    if device.type != "cpu":
+        return TorchModel(load(folder, dtype=half_precision(config.dtype)).to(device))
+    if use_kernels:
+        from engines.text.kernel_model import KernelModel, why_unsupported
+
+        if not (reason := why_unsupported(config)):
+            return KernelModel(load(folder, dtype="auto"), context_length)
+        logger.info("The model runs on plain torch: %s", reason)
+    return TorchModel(load(folder, dtype=torch.float32))
+
+
+def context_length_of(spec: TextModelSpec, config: transformers.PreTrainedConfig) -> int:
+    longest = getattr(config, "max_position_embeddings", 2048)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, transformers moves the whole batch to other frequencies, so results would depend on batch-mates.
+        longest = rope.get("original_max_position_embeddings", longest)
+    if spec.context_length and spec.context_length > longest:
+        raise SetupError(f"its `context_length` can be {longest} at most")
+    return spec.context_length or longest
+
+
+def _cache_bytes(spec: TextModelSpec, device: torch.device) -> int:
+    if spec.kv_cache_mb or device.type == "cpu":
+        return (spec.kv_cache_mb or CPU_CACHE_MB) << 20
+    return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE)

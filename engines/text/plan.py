@@ -1,0 +1,135 @@
+"""Turns a request into tokens and checks it against the model. This runs off the engine's loop."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from engines.text.blocks import BLOCK_TOKENS
+from engines.text.types import Chat, Options, TextRequest
+from engines.text.vocabulary import Vocabulary
+from engines.types import Code, ParleyError
+
+if TYPE_CHECKING:
+    from engines.text.grammar import Grammar
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    request: TextRequest
+    vocabulary: Vocabulary
+    prompt: list[int]
+    prompt_text: str
+    max_tokens: int
+    end_tokens: frozenset[int]
+    hidden_tokens: frozenset[int]  # they leave no text
+    stop_tokens: list[list[int]]  # stop words that no text would show, because they hold a hidden token
+    stop_starts: frozenset[str]  # the unfinished stop words that a stream must hold back
+    bias: dict[int, float]
+    banned: dict[int, dict[tuple[int, ...], list[int]]]  # by length: after these tokens, never those
+    grammar: "Grammar | None"
+    arrival_ns: int
+
+    @property
+    def options(self) -> Options:
+        return self.request.options
+
+
+class Planner:
+    def __init__(self, vocabulary: Vocabulary, context_length: int, cache_tokens: int | None = None) -> None:
+        """With `cache_tokens`, all the beams of one search must fit in that many."""
+        self.vocabulary = vocabulary
+        self.context_length = context_length
+        self._cache_tokens = cache_tokens
+
+    def plan(self, request: TextRequest) -> Plan:
+        arrival_ns, options, vocabulary = time.time_ns(), request.options, self.vocabulary
+        prompt, prompt_text = self._read_prompt(request.prompt)
+        end_tokens = vocabulary.end_tokens if options.end_id is None else self._checked([options.end_id], "end_id")
+        hidden = vocabulary.special - {vocabulary.token_named(marker) for marker in options.markers}
+        grammar = None
+        if options.guide:
+            from engines.text.grammar import Grammar
+
+            grammar = Grammar.compile(options.guide, vocabulary)
+        for tokens in request.generated:
+            self._checked(list(tokens), "The reply so far")
+        return Plan(
+            request=request,
+            vocabulary=vocabulary,
+            prompt=prompt,
+            prompt_text=prompt_text,
+            max_tokens=self._max_tokens(len(prompt), options),
+            end_tokens=frozenset(() if options.ignore_eos else end_tokens),
+            hidden_tokens=hidden,
+            stop_tokens=[tokens for tokens in map(vocabulary.encode, options.stop) if not hidden.isdisjoint(tokens)],
+            stop_starts=frozenset(stop[:end] for stop in options.stop for end in range(1, len(stop))),
+            bias=self._bias(options),
+            banned=self._banned(options.bad_words),
+            grammar=grammar,
+            arrival_ns=arrival_ns,
+        )
+
+    def _read_prompt(self, prompt: str | list[int] | Chat) -> tuple[list[int], str]:
+        if isinstance(prompt, list):
+            tokens = self._checked(prompt, "The prompt")
+            self._check_length(len(tokens))
+            text = self.vocabulary.decode([token for token in tokens if token not in self.vocabulary.special])
+        else:
+            text = prompt if isinstance(prompt, str) else self.vocabulary.render(prompt)
+            if len(text) > self.context_length * self.vocabulary.longest_token:
+                raise self._too_long(f"The prompt has {len(text)} characters")
+            tokens = self.vocabulary.encode(text, add_special_tokens=isinstance(prompt, str))
+            self._check_length(len(self._checked(tokens, "The prompt")))
+        return tokens or [self.vocabulary.start_token], text
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens >= self.context_length:
+            raise self._too_long(f"The prompt has {tokens} tokens")
+
+    def _too_long(self, problem: str) -> ParleyError:
+        return ParleyError(
+            Code.CONTEXT_LENGTH_EXCEEDED, f"{problem}, and the model's context holds {self.context_length} tokens."
+        )
+
+    def _max_tokens(self, prompt_length: int, options: Options) -> int:
+        room, wanted = self.context_length - prompt_length, options.max_tokens
+        if wanted is not None and wanted > room:
+            raise self._too_long(f"The prompt has {prompt_length} tokens, max_tokens asks for {wanted} more")
+        if self._cache_tokens is not None and options.beam_width > 1:
+            shared = prompt_length // BLOCK_TOKENS * BLOCK_TOKENS
+            each = (self._cache_tokens - shared) // options.beam_width // BLOCK_TOKENS * BLOCK_TOKENS
+            room = min(room, shared + each - prompt_length)
+            if (wanted or 1) > room:
+                raise ParleyError(
+                    Code.CONTEXT_LENGTH_EXCEEDED,
+                    f"After this prompt the cache holds {max(room, 0)} new tokens for each of {options.beam_width} "
+                    "beams: lower max_tokens or beam_width, or raise the model's `kv_cache_mb`.",
+                )
+        return room if wanted is None else wanted
+
+    def _checked(self, tokens: list[int], what: str) -> list[int]:
+        for token in tokens:
+            if not 0 <= token < self.vocabulary.size:
+                raise ParleyError(
+                    Code.INVALID_REQUEST,
+                    f"{what} names token {token}, and this model's tokens are 0 to {self.vocabulary.size - 1}.",
+                )
+        return tokens
+
+    def _bias(self, options: Options) -> dict[int, float]:
+        bias = defaultdict(float, options.logit_bias)
+        for word, weight in options.word_bias:
+            for token in self.vocabulary.encode(word):
+                bias[token] += weight
+        self._checked(list(bias), "The bias")
+        return dict(bias)
+
+    def _banned(self, words: tuple[str, ...]) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        banned: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for word in words:
+            for spelling in {word, " " + word.lstrip(" ")}:  # inside a sentence, the space belongs to the word's token
+                if tokens := self._checked(self.vocabulary.encode(spelling), "bad_words"):
+                    *before, last = tokens
+                    banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+        return banned

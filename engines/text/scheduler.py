@@ -1,0 +1,190 @@
+"""Decides which tokens each step computes. There are no phases: prompts and replies share one token budget."""
+
+import hashlib
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from engines.text.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+
+Owner = TypeVar("Owner")
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    tokens: list[int]
+    computed: int = 0  # how many of the tokens have their keys and values in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    names: list[bytes] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def name(self, index: int) -> bytes:
+        """A digest of all tokens up to the end of a full block."""
+        for i in range(len(self.names), index + 1):
+            tokens = array("q", self.tokens[i * BLOCK_TOKENS : (i + 1) * BLOCK_TOKENS])
+            self.names.append(hashlib.sha256((self.names[-1] if i else b"") + tokens.tobytes()).digest())
+        return self.names[index]
+
+
+@dataclass(slots=True, eq=False)
+class Group(Generic[Owner]):
+    """Sequences that enter and leave the cache together: one choice, or the beams of one search."""
+
+    owner: Owner
+    sequences: list[Sequence]
+    prompt_length: int
+    width: int = 1
+    needs_all_logits: bool = False
+    reused_blocks: int = 0  # of the prompt, at first admission
+    new_blocks: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk(Generic[Owner]):
+    """Neighbouring tokens of one sequence, to be computed in this step."""
+
+    group: Group[Owner]
+    index: int  # of the sequence in its group
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    logits: int  # how many of the last tokens need theirs
+    copy: tuple[int, int] | None = None  # a shared block, and the private one to fill from it first
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+def most_blocks(prompt_length: int, new_tokens: int, width: int) -> int:
+    """What a group can come to hold. One that fits the pool alone always ends, since the oldest preempts the rest."""
+    shared = prompt_length // BLOCK_TOKENS
+    return shared + width * (blocks_for(prompt_length + new_tokens) - shared)
+
+
+class Scheduler(Generic[Owner]):
+    def __init__(self, pool: BlockPool, step_tokens: int, prefix_cache: bool = True) -> None:
+        self.pool = pool
+        self._step_tokens = step_tokens
+        self._prefix_cache = prefix_cache
+        self._waiting: deque[Group[Owner]] = deque()
+        self._running: list[Group[Owner]] = []  # oldest first
+        self.preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._running or self._waiting)
+
+    def add(self, group: Group[Owner]) -> None:
+        self._waiting.append(group)
+
+    def remove(self, group: Group[Owner]) -> None:
+        (self._running if group in self._running else self._waiting).remove(group)
+        self._release(group)
+
+    def schedule(self) -> list[Chunk[Owner]]:
+        chunks: list[Chunk[Owner]] = []
+        budget, index, preemptions = self._step_tokens, 0, self.preemptions
+        while budget and (index < len(self._running) or (preemptions == self.preemptions and self._admit())):
+            planned = self._plan(self._running[index], budget)
+            chunks += planned
+            budget -= sum(len(chunk.tokens) for chunk in planned)
+            index += 1
+        return chunks
+
+    def commit(self, chunk: Chunk[Owner]) -> None:
+        """Record that a chunk was computed, and offer the blocks that it filled to later prompts."""
+        sequence = chunk.group.sequences[chunk.index]
+        sequence.computed = chunk.end
+        if self._prefix_cache:
+            for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.name(index))
+
+    def extend(self, group: Group[Owner], steps: list[tuple[int, int]]) -> None:
+        """Replace a group's sequences by these (parent, token) pairs. Children share their parent's blocks."""
+        parents = group.sequences
+        if len(parents) == len(steps) == 1:
+            parents[0].tokens.append(steps[0][1])
+            return
+        group.sequences = [
+            Sequence([*parent.tokens, token], parent.computed, self.pool.share(parent.blocks), list(parent.names))
+            for parent, token in ((parents[index], token) for index, token in steps)
+        ]
+        for parent in parents:
+            self.pool.release(parent.blocks)
+
+    def _admit(self) -> bool:
+        """Start the oldest waiting group, if the batch and the cache have room for it."""
+        if not self._waiting:
+            return False
+        group = self._waiting[0]
+        first = group.sequences[0]
+        if self._running and sum(other.width for other in self._running) + group.width > self._step_tokens:
+            return False
+        self._adopt(first, [] if group.needs_all_logits else self._cached_prefix(first))
+        needed = most_blocks(group.prompt_length, len(first.tokens) - group.prompt_length + 1, group.width)
+        if self._running and needed - len(first.blocks) > self.pool.available:
+            self._release(group)
+            return False
+        if not group.new_blocks:
+            group.reused_blocks = min(len(first.blocks), group.prompt_length // BLOCK_TOKENS)
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        blocks = []
+        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):  # the last token must run, for its logits
+            if (block := self.pool.find(sequence.name(index))) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _adopt(self, sequence: Sequence, blocks: list[int]) -> None:
+        sequence.blocks, sequence.computed = self.pool.share(blocks), len(blocks) * BLOCK_TOKENS
+
+    def _plan(self, group: Group[Owner], budget: int) -> list[Chunk[Owner]]:
+        chunks = []
+        first, shared = group.sequences[0], group.prompt_length // BLOCK_TOKENS
+        for index, sequence in enumerate(group.sequences):
+            if index and not sequence.blocks:  # a preempted beam waits for the first to rebuild the prompt
+                if first.computed < shared * BLOCK_TOKENS:
+                    break
+                self._adopt(sequence, first.blocks[:shared])
+            if not (count := min(sequence.pending, budget)):
+                continue
+            start, end = sequence.computed, sequence.computed + count
+            forks = bool(start % BLOCK_TOKENS) and self.pool.is_shared(sequence.blocks[-1])
+            missing = blocks_for(end) - len(sequence.blocks)
+            if not self._make_room(missing + forks, group):
+                return []
+            copy = None
+            if forks:
+                copy = (sequence.blocks[-1], self.pool.allocate())
+                self.pool.release([copy[0]])
+                sequence.blocks[-1] = copy[1]
+            sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+            group.new_blocks += missing + forks
+            logits = count if group.needs_all_logits else int(count == sequence.pending)
+            chunks.append(Chunk(group, index, sequence.tokens[start:end], start, sequence.blocks, logits, copy))
+            budget -= count
+        return chunks
+
+    def _make_room(self, blocks: int, group: Group[Owner]) -> bool:
+        """Preempt the youngest groups until `blocks` are free. False if `group` itself had to go."""
+        while self.pool.available < blocks:
+            victim = self._running.pop()
+            self._release(victim)
+            self._waiting.appendleft(victim)
+            self.preemptions += 1
+            if victim is group:
+                return False
+        return True
+
+    def _release(self, group: Group[Owner]) -> None:
+        for sequence in group.sequences:
+            self.pool.release(sequence.blocks)
+            sequence.blocks, sequence.computed = [], 0

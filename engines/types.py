@@ -1,0 +1,94 @@
+"""What both engines share with the front: how work fails, and which models a worker holds."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+Task = Literal["generate", "transcribe"]
+
+
+class Code(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    INVALID_AUDIO = "invalid_audio"
+    UNKNOWN_MODEL = "unknown_model"
+    UNSUPPORTED = "unsupported"
+    TOO_LARGE = "too_large"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    CORRELATION_ID_IN_USE = "correlation_id_in_use"
+    IDLE_TIMEOUT = "idle_timeout"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The ending of a request or sequence that has no result."""
+
+    code: Code
+    message: str
+
+
+class ParleyError(Exception):
+    """Raised for a failure whose message is meant for the client."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.failure = Failure(code, message)
+
+    def __str__(self) -> str:
+        return self.failure.message
+
+
+class SetupError(Exception):
+    """The configuration, or a model that it names, cannot be served. The message is meant for the operator."""
+
+
+def report(job: str, error: BaseException) -> Failure:
+    """The failure to send for an error. One that was not meant for the client goes to the log instead."""
+    if isinstance(error, ParleyError):
+        return error.failure
+    logging.getLogger("parley").error("%r failed", job, exc_info=error)
+    return Failure(Code.INTERNAL, f"The server failed on this request ({type(error).__name__}); its log has the cause.")
+
+
+def nearest(wrong: str, choices: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The valid name to suggest for a mistyped one."""
+    by_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(wrong[:200].lower(), by_case, n=1, cutoff=cutoff)
+    return by_case[matches[0]] if matches else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    name: str
+    source: str
+    revision: str | None = None
+    kernels: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextModelSpec(ModelSpec):
+    chat_template: str | None = None
+    context_length: int | None = None
+    kv_cache_mb: int | None = None
+    step_tokens: int | None = None
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SpeechModelSpec(ModelSpec):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    name: str
+    device: str
+    models: dict[str, str]  # the path that each one runs on
+    requests: int
+    sequences: int
+    kv_blocks_in_use: int
