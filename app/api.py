@@ -1,0 +1,47 @@
+"""Puts the routes together."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from app import generate, health, stream
+from app.backend import Backend
+from app.http import status_of
+from app.sequences import Sequences
+from app.settings import Settings
+from engines.types import Code, Failure, ParleyError
+
+
+def create_app(settings: Settings, backend: Backend) -> FastAPI:
+    app = FastAPI(
+        title="Parley",
+        version=version("parley-serve"),
+        description="Text generation and streaming speech recognition. Speech is a websocket, "
+        "`/v2/models/{model}/stream`, which OpenAPI cannot describe: see `docs/speech.md`.",
+        redoc_url=None,
+    )
+    app.include_router(health.routes(settings, backend))
+    app.include_router(generate.routes(settings, backend))
+    app.include_router(stream.routes(settings, Sequences(backend, settings.limits)))
+
+    @app.exception_handler(ParleyError)
+    async def refused(http: Request, error: ParleyError) -> Response:
+        status = status_of(error.failure)
+        return _error(http, error.failure, status, {"Retry-After": "1"} if status in (429, 503) else None)
+
+    @app.exception_handler(HTTPException)
+    async def misrouted(http: Request, error: HTTPException) -> Response:
+        return _error(http, Failure(Code.INVALID_REQUEST, error.detail), error.status_code, dict(error.headers or {}))
+
+    @app.exception_handler(ClientDisconnect)
+    async def left(_http: Request, _error: ClientDisconnect) -> Response:
+        return Response(status_code=499)
+
+    return app
+
+
+def _error(http: Request, failure: Failure, status: int, headers: dict[str, str] | None) -> Response:
+    return JSONResponse(generate.error_body(failure), status, headers)

@@ -1,0 +1,68 @@
+"""Audio that a client has sent and its worker has no room for yet.
+
+It waits on disk. Pushing back on the socket is not an option: Serve reads it regardless, into a queue without a
+bound, and a client's pings would time out behind its own unread audio.
+"""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from typing import IO
+
+from engines.types import Code, ParleyError
+
+
+@dataclass(slots=True)
+class Disk:
+    """What the backlogs of one ingress may take, in bytes."""
+
+    each: int
+    left: int
+
+
+class Backlog:
+    """A queue of bytes in a ring file, which exists only while something waits in it."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._file: IO[bytes] | None = None
+        self._written = self._read = 0
+
+    def __len__(self) -> int:
+        return self._written - self._read
+
+    def push(self, data: bytes) -> None:
+        size = self._disk.each
+        if len(self) + len(data) > size:
+            raise ParleyError(
+                Code.TOO_LARGE, f"More than {size / 2**20:g} MiB of audio is waiting: send it more slowly."
+            )
+        growth = min(self._written + len(data), size) - min(self._written, size)
+        if growth > self._disk.left:
+            raise ParleyError(Code.OVERLOADED, "The server has no room for more waiting audio.")
+        start = self._written % size
+        try:
+            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            stored = os.pwrite(self._file.fileno(), data[: size - start], start)
+            stored += os.pwrite(self._file.fileno(), data[size - start :], 0)
+        except OSError:
+            stored = 0
+        if stored < len(data):
+            raise ParleyError(Code.OVERLOADED, "The server could not write waiting audio to its disk.")
+        self._disk.left -= growth
+        self._written += len(data)
+
+    def pop(self, most: int) -> bytes:
+        assert self._file
+        start = self._read % self._disk.each
+        data = os.pread(self._file.fileno(), min(most, len(self), self._disk.each - start), start)
+        self._read += len(data)
+        if not self:
+            self.clear()
+        return data
+
+    def clear(self) -> None:
+        if self._file:
+            self._file.close()
+        self._disk.left += min(self._written, self._disk.each)
+        self._file, self._written, self._read = None, 0, 0

@@ -1,0 +1,60 @@
+"""Whether the server is up, and what it holds."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from app.backend import Backend
+from app.settings import Settings
+from app.validation import shown
+from engines.types import Code, ParleyError, WorkerStatus
+
+
+class Status(BaseModel):
+    """Over the whole deployment. All three counts are 0 at rest."""
+
+    requests: int
+    sequences: int
+    kv_blocks_in_use: int
+    workers: list[WorkerStatus]
+
+
+def check_version(model: str, version: str | None) -> None:
+    if version not in (None, "1"):
+        raise ParleyError(Code.UNKNOWN_MODEL, f"Request for unknown model: {model!r} has no version {shown(version)}.")
+
+
+def routes(settings: Settings, backend: Backend) -> APIRouter:
+    router = APIRouter(tags=["Health"])
+    not_ready: dict[int | str, dict[str, str]] = {400: {"description": "Not ready"}}  # 400 is KServe's choice
+
+    async def readiness(*models: str) -> Response:
+        answering = {name for worker in await backend.status() for name in worker.models}
+        return Response(status_code=200 if answering.issuperset(models) else 400)
+
+    @router.get("/v2/health/live", response_class=Response)
+    async def live() -> Response:
+        return Response()
+
+    @router.get("/v2/health/ready", response_class=Response, responses=not_ready)
+    async def ready() -> Response:
+        """200 once every model answers."""
+        return await readiness(*settings.models)
+
+    @router.get("/v2/models/{model:path}/ready", response_class=Response, responses=not_ready)
+    @router.get("/v2/models/{model:path}/versions/{version}/ready", include_in_schema=False)
+    async def model_ready(model: str, http: Request) -> Response:
+        name = settings.find(model)
+        check_version(model, http.path_params.get("version"))
+        return await readiness(name)
+
+    @router.get("/v2/status")
+    async def status() -> Status:
+        workers = await backend.status()
+        return Status(
+            requests=sum(worker.requests for worker in workers),
+            sequences=sum(worker.sequences for worker in workers),
+            kv_blocks_in_use=sum(worker.kv_blocks_in_use for worker in workers),
+            workers=workers,
+        )
+
+    return router

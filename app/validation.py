@@ -1,0 +1,68 @@
+"""Says what is wrong with some input in one sentence, with the nearest valid choice."""
+
+import re
+from collections.abc import Container, Iterable
+from typing import Any, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ValidationError
+
+from engines.types import Code, ParleyError, nearest
+
+Model = TypeVar("Model", bound=BaseModel)
+
+NEAR_MISS = 0.8  # difflib's ratio, from which an unknown key is taken for a typo
+
+
+def shown(value: Any) -> str:
+    """A user's value, quoted and short enough for a message."""
+    text = repr(value[:200] if isinstance(value, str) else value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def did_you_mean(wrong: Any, choices: Iterable[str], cutoff: float = 0.0) -> str:
+    match = nearest(str(wrong), choices, cutoff)
+    return f" Did you mean {match!r}?" if match else ""
+
+
+def spellings(model: type[BaseModel]) -> dict[str, str]:
+    """Every key that the model reads, and the field that it fills."""
+    return {
+        str(key): name
+        for name, field in model.model_fields.items()
+        for key in (field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [name])
+    }
+
+
+def refuse_near_misses(keys: Iterable[str], known: Iterable[str]) -> None:
+    known = set(known)
+    for key in keys:
+        if key not in known and (hint := did_you_mean(key, known, NEAR_MISS)):
+            raise ParleyError(Code.INVALID_REQUEST, f"Unknown key {shown(key)}.{hint}")
+
+
+def explain(error: ValidationError, hidden: Container[str | int] = ()) -> str:
+    """`hidden` names the tags of unions, which pydantic puts in an error's path but no user wrote."""
+    first = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union's branches, the one that got furthest
+    context, value = first.get("ctx", {}), first["input"]
+    path = [str(part) for part in first["loc"] if part not in hidden and not re.search(r"\[.*\]$", str(part))]
+    if first["type"] == "value_error":
+        problem = str(context["error"])
+    elif first["type"] in ("missing", "union_tag_not_found"):
+        path += re.findall(r"'(.*)'", context.get("discriminator", ""))
+        problem = "this key is required."
+    elif first["type"] in ("literal_error", "union_tag_invalid"):
+        path += re.findall(r"'(.*)'", context.get("discriminator", ""))
+        value, choices = context.get("tag", value), context.get("expected") or context["expected_tags"]
+        problem = f"{shown(value)} is not one of {choices}." + did_you_mean(value, re.findall(r"'(.*?)'", choices))
+    elif first["type"] in ("model_type", "model_attributes_type", "dict_type"):
+        problem = f"should be a mapping of keys to values, not {shown(value)}."
+    else:
+        problem = f"{first['msg'].removeprefix('Input ')}, not {shown(value)}."
+    return f"{'.'.join(part[:80] for part in path)}: {problem}" if path else problem
+
+
+def parse(model: type[Model], data: Any, hidden: Container[str | int] = ()) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise ParleyError(Code.INVALID_REQUEST, explain(error, hidden)) from None

@@ -1,0 +1,65 @@
+"""Reads a whole `serve_config.yaml`, and checks all of it that can be checked before Ray starts."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from app.validation import did_you_mean, explain, shown
+from deployments.graph import read_settings
+from engines import sources
+from engines.types import SetupError
+
+IMPORT_PATH = "parley.serve:build"
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The configuration, with its models' folders made absolute."""
+    try:
+        with path.open("rb") as file:
+            config = yaml.safe_load(file)
+    except OSError as error:
+        raise SetupError(f"cannot be read: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SetupError(f"not valid YAML: {' '.join(str(error).split())}") from None
+
+    _check_serve_options(config)
+    ours = applications(config)
+    if not ours:
+        raise SetupError(f"no application has `import_path: {IMPORT_PATH}`.")
+    for application in ours:
+        for spec in read_settings(application.get("args")).specs:
+            sources.read_config(spec)
+            if (folder := Path(spec.source).expanduser()).is_dir():
+                application["args"]["models"][spec.name]["source"] = str(folder.resolve())
+    return config
+
+
+def applications(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [each for each in config["applications"] if each["import_path"] == IMPORT_PATH]
+
+
+def _check_serve_options(config: Any) -> None:
+    """Serve itself passes over keys that it does not know."""
+    _check_keys(config, ServeDeploySchema, "")
+    _check_keys(config.get("http_options", {}), HTTPOptionsSchema, "http_options: ")
+    listed = config.get("applications")
+    for application in listed if isinstance(listed, list) else ():
+        _check_keys(application, ServeApplicationSchema, "applications: ")
+        overrides = application.get("deployments")
+        for deployment in overrides if isinstance(overrides, list) else ():
+            _check_keys(deployment, DeploymentSchema, "deployments: ")
+    try:
+        ServeDeploySchema.model_validate(config)
+    except ValidationError as error:
+        raise SetupError(explain(error)) from None
+
+
+def _check_keys(section: Any, schema: type[BaseModel], where: str) -> None:
+    if not isinstance(section, dict):
+        raise SetupError(f"{where}should be a mapping of keys to values, not {shown(section)}.")
+    for key in section:
+        if key not in schema.model_fields:
+            raise SetupError(f"{where}unknown key {shown(key)}.{did_you_mean(key, schema.model_fields)}")

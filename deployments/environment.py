@@ -1,0 +1,26 @@
+"""Keeps a local Ray on loopback and off the internet. Ray reads these when it is imported, so they come first."""
+
+import functools
+import os
+from pathlib import Path
+
+
+def private_ray(home: Path) -> dict[str, str]:
+    """Environment variables for a Ray of our own, which keeps its files in `home`."""
+    # Even with usage statistics off, Ray asks the clouds' metadata addresses unless its home has this file.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),  # models and kernels stay
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what binds Ray to loopback
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+def keep_metrics_on_loopback() -> None:
+    """Runs as each Ray process starts. Serve has no setting for the address of HAProxy's metrics port."""
+    from ray._private.authentication import http_token_authentication as module
+
+    module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")

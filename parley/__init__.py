@@ -1,0 +1,1 @@
+"""Text generation and streaming speech recognition on the same accelerators, with Ray Serve."""

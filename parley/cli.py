@@ -1,0 +1,39 @@
+"""The `parley` command."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from parley.commands import CommandError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("parley", description="Text generation and streaming speech recognition.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser("serve", help="run the server on this machine")
+    serve.add_argument("config", nargs="?", type=Path, help="default: ./serve_config.yaml, or else the packaged one")
+
+    transcribe = commands.add_parser("transcribe", help="stream an audio file to a server and print its words")
+    transcribe.add_argument("file", type=Path, help="WAV, FLAC, AIFF, Ogg or MP3")
+    transcribe.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
+    transcribe.add_argument("--model", default="asr", help="default: %(default)s")
+    transcribe.add_argument("--live", action="store_true", help="send at the pace of speech, and show partials")
+    return parser
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        if arguments.command == "serve":
+            from parley.commands.serve import serve
+
+            serve(arguments.config)
+        else:
+            from parley.commands.transcribe import transcribe
+
+            transcribe(arguments.file, arguments.url, arguments.model, arguments.live)
+    except CommandError as error:
+        sys.exit(f"parley: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
