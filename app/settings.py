@@ -1,9 +1,11 @@
 """Parley's part of `serve_config.yaml`: everything under `args`."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PositiveFloat,
@@ -20,6 +22,12 @@ from engines.types import Code, ModelSpec, ParleyError, SetupError, SpeechModelS
 Name = Annotated[str, Field(pattern=r"^[\w.:-]+(/[\w.:-]+)*$", max_length=200)]
 
 
+def _refuse_unknown_keys(data: dict[Any, Any], known: Collection[str]) -> None:
+    for key in data:
+        if key not in known:
+            raise ValueError(f"unknown key {shown(key)}.{did_you_mean(key, known)}")
+
+
 class Section(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
@@ -28,10 +36,7 @@ class Section(BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = spellings(cls)
-        for key in data:
-            if key not in known:
-                raise ValueError(f"unknown key {shown(key)}.{did_you_mean(key, known)}")
+        _refuse_unknown_keys(data, spellings(cls))
         return {key: value for key, value in data.items() if value is not None}  # a key with nothing after it
 
 
@@ -105,8 +110,17 @@ class SpeechModel(Model):
         return SpeechModelSpec(name=name, **self.model_dump(include=set(SpeechModelSpec.__dataclass_fields__)))
 
 
+def _spot_misspelt_task(data: Any) -> Any:
+    if isinstance(data, dict) and "task" not in data:
+        _refuse_unknown_keys(data, spellings(TextModel) | spellings(SpeechModel))
+    return data
+
+
+AnyModel = Annotated[TextModel | SpeechModel, Field(discriminator="task"), BeforeValidator(_spot_misspelt_task)]
+
+
 class Settings(Section):
-    models: Annotated[dict[Name, Annotated[TextModel | SpeechModel, Field(discriminator="task")]], Field(min_length=1)]
+    models: Annotated[dict[Name, AnyModel], Field(min_length=1)]
     workers: Workers = Workers()
     limits: Limits = Limits()
     api_keys: Any = None

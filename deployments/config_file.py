@@ -15,11 +15,23 @@ from engines.types import SetupError
 IMPORT_PATH = "parley.serve:build"
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win, which would drop a model or a setting in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise SetupError(f"line {key.start_mark.line + 1}: the key {shown(key.value)} stands twice.")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
 def read(path: Path) -> dict[str, Any]:
     """The configuration, with its models' folders made absolute."""
     try:
         with path.open("rb") as file:
-            config = yaml.safe_load(file)
+            config = yaml.load(file, _Loader)
     except OSError as error:
         raise SetupError(f"cannot be read: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:

@@ -1,0 +1,155 @@
+"""The speech engine's order of work and its bounds, step by step, with the real detector."""
+
+import random
+import tracemalloc
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from engines.compute import Urgency
+from engines.interface import is_ending
+from engines.speech.engine import SpeechEngine
+from engines.speech.load import load_detector
+from engines.speech.types import Audio, Credit, Done, End, Final, Flush, Partial, SpeechRequest, Word
+from engines.types import Failure
+from tests.support.models import CLIPS
+
+HARBOUR, TRAIN = (CLIPS[name].samples.tobytes() for name in ("harbour", "train"))
+POISON = np.int16(-32768).tobytes()
+
+
+class Fingerprints:
+    """Hears one word in each clip: a digest of its samples. A full-scale sample breaks it."""
+
+    path, pass_seconds, mute = "fingerprints", 12.0, False
+
+    def transcribe(self, clips):
+        for _ in range(5):
+            yield
+        if any(clip.min() == -1 for clip in clips):
+            raise RuntimeError("injected")
+        return [[] if self.mute else [Word(str(hash(clip.tobytes())), 0, len(clip) / 16000, 1)] for clip in clips]
+
+
+class Rig:
+    def __init__(self):
+        self.recogniser, self.events, self.order = Fingerprints(), defaultdict(list), []
+        compute = SimpleNamespace(add=lambda stepper: None, wake=lambda: None)
+        self.engine = SpeechEngine(self.recogniser, load_detector(use_kernels=True), compute, self._receive)
+
+    def start(self, job, *inputs, **request):
+        self.engine.start(job, SpeechRequest(model="asr", correlation_id=job, **request))
+        self.send(job, *inputs)
+
+    def send(self, job, *inputs):
+        for message in inputs:
+            self.engine.send(job, message)
+
+    def run(self, slices=10**6):
+        while slices and self.engine.poll() is not Urgency.IDLE:
+            self.engine.advance()
+            slices -= 1
+
+    def results(self, job):
+        return [event for event in self.events[job] if not isinstance(event, Partial | Credit)]
+
+    def _receive(self, events):
+        for job, event in events:
+            self.events[job].append(event)
+            self.order.append((job, type(event)))
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_finals_do_not_depend_on_frames_pace_or_neighbours(rig, seed):
+    rng = random.Random(seed)
+    rates = {f"job-{index}": rng.choice([16000, 16000, 14000, 22050]) for index in range(8)}
+    scripts = {}
+    for job, rate in rates.items():
+        parts = [HARBOUR[:70001], HARBOUR[70001:] + TRAIN[:9000] + (POISON if job == "job-0" else b"") + TRAIN[9000:]]
+        rig.start(f"solo-{job}", Audio(parts[0]), Flush(), Audio(parts[1]), End(), sample_rate=rate)
+        rig.run()
+        rig.start(job, sample_rate=rate)
+        scripts[job] = []
+        for part, mark in zip(parts, (Flush(), End()), strict=True):
+            while part:
+                size = rng.choice([1, 333, 3200, 3200, 100_000])
+                scripts[job].append(Audio(part[:size], live=rng.random() < 0.5))
+                part = part[size:]
+            scripts[job].append(mark)
+    while waiting := [job for job in scripts if scripts[job]]:
+        job = rng.choice(waiting)
+        rig.send(job, scripts[job].pop(0))
+        rig.run(rng.choice([0, 1, 20]))
+        if job == "job-1" and len(scripts[job]) == 3:
+            rig.engine.cancel(job)
+    rig.run()
+
+    for job in rates.keys() - {"job-0", "job-1"}:
+        assert rig.results(job) == rig.results(f"solo-{job}") and len(rig.results(job)) > 3
+        assert [is_ending(event) for event in rig.events[job]].index(True) == len(rig.events[job]) - 1
+    assert not any(map(is_ending, rig.events["job-1"]))
+    assert sum(map(is_ending, rig.events["job-0"])) == 1
+    assert not rig.engine._streams
+
+
+def test_a_clip_that_breaks_the_model_fails_alone(rig):
+    for job, audio in {"before": TRAIN, "bad": TRAIN[:40000] + POISON + TRAIN[40000:], "after": TRAIN}.items():
+        rig.start(job, Audio(audio), End())
+    rig.run()
+    assert [type(event) for event in rig.results("bad")] == [Failure]
+    assert [type(event) for event in rig.results("before") + rig.results("after")] == [Final, Done] * 2
+
+
+def test_a_live_caller_overtakes_an_upload_in_mid_pass(rig):
+    rig.start("upload", Audio(HARBOUR * 3, live=False), End())
+    while not rig.engine._bulk.segments:
+        rig.run(1)
+    assert rig.engine.poll() is Urgency.PATIENT
+    rig.start("live", Audio(TRAIN), End())
+    assert rig.engine.poll() is Urgency.DEADLINE
+    rig.run()
+    assert [job for job, kind in rig.order if kind is Final][:2] == ["live", "upload"]
+
+
+def test_partials_come_each_second_of_speech_and_never_behind_a_backlog(rig):
+    rig.start("backlog", Audio(HARBOUR), End())
+    rig.start("live")
+    rig.start("unwanted", partials=False)
+    sent_by_partial = []
+    for tenths, frame in enumerate(CLIPS["harbour"].frames(0.1)[:50], 1):
+        rig.send("live", Audio(frame))
+        rig.send("unwanted", Audio(frame))
+        rig.engine._partials.rests_until = 0  # the test outruns the clock
+        rig.run()
+        sent_by_partial += [tenths] * (rig.order.count(("live", Partial)) - len(sent_by_partial))
+    assert sent_by_partial[0] <= 13 and np.diff(sent_by_partial).tolist() == [10, 10, 10]
+    assert ("backlog", Partial) not in rig.order and ("unwanted", Partial) not in rig.order
+
+
+def test_a_partial_is_taken_back_if_its_segment_has_no_words(rig):
+    rig.start("job", Audio(TRAIN[:60000]))
+    rig.run()
+    rig.recogniser.mute = True
+    rig.send("job", End())
+    rig.run()
+    shown, taken_back, done = rig.events["job"]
+    assert shown.text and (taken_back, done) == (Partial(0, ""), Done(1.875))
+
+
+@pytest.mark.parametrize("audio", [HARBOUR, bytes(len(HARBOUR))], ids=["speech", "silence"])
+def test_memory_does_not_grow_with_the_stream(rig, audio):
+    rig.start("job")
+    tracemalloc.start()
+    for _ in range(40):  # six minutes, which as floats are 24 MB
+        rig.send("job", Audio(audio))
+        rig.run()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2e6

@@ -1,0 +1,92 @@
+"""A worker and an ingress in this process: real engines, link, routes and sockets, and no Ray."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+
+import httpx
+import uvicorn
+
+from app.api import create_app
+from app.settings import Settings
+from deployments.link.client import LinkedBackend
+from deployments.link.server import LinkServer
+from engines.host import Host
+
+
+class LocalWorkers:
+    def __init__(self, link):
+        self._link = link
+
+    def lease(self, job, model, task):
+        return self._link.lease(job, task)
+
+    async def status(self):
+        return [self._link.status("local")]
+
+
+class LocalServer:
+    """It has an event loop of its own, so that it serves tests of any kind."""
+
+    def __init__(self, args):
+        self.args, self.settings = args, Settings.read(args)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self):
+        self.run(self._start_worker())
+        self.url = self._stack.enter_context(self.ingress())
+        self.http = self._stack.enter_context(httpx.Client(base_url=self.url, timeout=300, trust_env=False))
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+        self.run(self.link.close())
+        self.run(self.host.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    @contextlib.contextmanager
+    def ingress(self, **args):
+        """Another ingress in front of the same worker, perhaps with other settings."""
+        backend = LinkedBackend(LocalWorkers(self.link))
+        config = uvicorn.Config(
+            create_app(Settings.read(self.args | args), backend), log_level="warning", lifespan="off"
+        )
+        server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0), backlog=2048)
+        serving = asyncio.run_coroutine_threadsafe(server.serve([listener]), self._loop)
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            serving.result()
+            self.run(backend.close())
+
+    async def _start_worker(self):
+        self.host = Host("cpu", threads=2)
+        await self.host.load(self.settings.specs)
+        self.link = LinkServer(self.host, self.settings.limits)
+        await self.link.listen("127.0.0.1")
+
+
+def counts(url):
+    status = httpx.get(f"{url}/v2/status", timeout=30, trust_env=False).json()
+    return status["requests"], status["sequences"], status["kv_blocks_in_use"]
+
+
+def eventually(check, seconds=60):
+    """The deadline only keeps a broken run from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def assert_at_rest(url):
+    eventually(lambda: counts(url) == (0, 0, 0))
