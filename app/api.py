@@ -10,6 +10,8 @@ from starlette.requests import ClientDisconnect
 from app import generate, health, stream
 from app.backend import Backend
 from app.http import status_of
+from app.openai import replies as openai_replies
+from app.openai import routes as openai
 from app.sequences import Sequences
 from app.settings import Settings
 from engines.types import Code, Failure, ParleyError
@@ -25,6 +27,7 @@ def create_app(settings: Settings, backend: Backend) -> FastAPI:
     )
     app.include_router(health.routes(settings, backend))
     app.include_router(generate.routes(settings, backend))
+    app.include_router(openai.routes(settings, backend))
     app.include_router(stream.routes(settings, Sequences(backend, settings.limits)))
 
     @app.exception_handler(ParleyError)
@@ -44,4 +47,5 @@ def create_app(settings: Settings, backend: Backend) -> FastAPI:
 
 
 def _error(http: Request, failure: Failure, status: int, headers: dict[str, str] | None) -> Response:
-    return JSONResponse(generate.error_body(failure), status, headers)
+    protocol = openai_replies if http.scope["path"].startswith("/v1/") else generate
+    return JSONResponse(protocol.error_body(failure), status, headers)

@@ -10,8 +10,9 @@ from pydantic import BaseModel, Field
 
 from app import openapi
 from app.backend import Backend
+from app.generation import generate
 from app.health import check_version
-from app.http import Relay, generate, read_json
+from app.http import Relay, read_json
 from app.options import MOST_KEYS, TritonFields, invalid
 from app.settings import Settings
 from app.validation import parse, refuse_near_misses, shown, spellings

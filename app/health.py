@@ -26,6 +26,7 @@ def check_version(model: str, version: str | None) -> None:
 def routes(settings: Settings, backend: Backend) -> APIRouter:
     router = APIRouter(tags=["Health"])
     not_ready: dict[int | str, dict[str, str]] = {400: {"description": "Not ready"}}  # 400 is KServe's choice
+    unknown: dict[int | str, dict[str, str]] = {404: {"description": "No such model"}}
 
     async def readiness(*models: str) -> Response:
         answering = {name for worker in await backend.status() for name in worker.models}
@@ -40,7 +41,7 @@ def routes(settings: Settings, backend: Backend) -> APIRouter:
         """200 once every model answers."""
         return await readiness(*settings.models)
 
-    @router.get("/v2/models/{model:path}/ready", response_class=Response, responses=not_ready)
+    @router.get("/v2/models/{model:path}/ready", response_class=Response, responses=not_ready | unknown)
     @router.get("/v2/models/{model:path}/versions/{version}/ready", include_in_schema=False)
     async def model_ready(model: str, http: Request) -> Response:
         name = settings.find(model)

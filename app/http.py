@@ -10,10 +10,8 @@ import pydantic_core
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from app.backend import Backend
 from app.options import MOST_KEYS, invalid
 from app.settings import Limits
-from engines.text.types import Output, TextRequest
 from engines.types import Code, Failure, ParleyError
 
 STATUS = {
@@ -50,22 +48,6 @@ async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
     if len(data) > MOST_KEYS:
         raise invalid(f"The body has {len(data)} keys, and the limit is {MOST_KEYS}.")
     return data
-
-
-async def generate(backend: Backend, request: TextRequest) -> AsyncGenerator[Output]:
-    """A request's outputs, to its ending. Closing the generator cancels it."""
-    call = await backend.open(request)
-    try:
-        while True:
-            event = await call.receive()
-            if isinstance(event, Failure):
-                raise ParleyError(event.code, event.message)
-            assert isinstance(event, Output)
-            yield event
-            if event.usage:
-                return
-    finally:
-        call.close()
 
 
 class Relay(Response):

@@ -119,7 +119,9 @@ class OptionFields(BaseModel):
             "diversity_rate": self.beam_search_diversity_rate,
         }
         options = Options(**route | {name: value for name, value in given.items() if value is not None})
-        if options.max_tokens == 0 and not (options.score_prompt and width == 1):
+        if options.score_prompt and width > 1:
+            raise ParleyError(Code.UNSUPPORTED, "A beam search cannot return its prompt's log-probabilities.")
+        if options.max_tokens == 0 and not options.score_prompt:
             raise invalid("max_tokens: should be at least 1, not 0.")
         if options.guide and options.ignore_eos:
             raise invalid("A guide ends with the end token, so it cannot go with ignore_eos or end_id -1.")
