@@ -22,7 +22,9 @@ class Reply:
         self.finish_reason: FinishReason | None = None
         self.grammar = plan.grammar and plan.grammar.fork()
         # Tokens whose text is known, kept as context, and those that so far end inside a character.
-        self._context = [token for token in plan.prompt[-CONTEXT_TOKENS:] if token not in plan.hidden_tokens]
+        self._context = self._whole(
+            [token for token in plan.prompt[-CONTEXT_TOKENS:] if token not in plan.hidden_tokens]
+        )
         self._undecoded: list[int] = []
         self._sent: tuple[int, int] | None = None  # characters and tokens
 
@@ -91,8 +93,13 @@ class Reply:
         if whole.endswith("\ufffd") and not force:
             return
         new = whole[len(known) :] if whole.startswith(known) else decode(self._undecoded)
-        self._context, self._undecoded = self._undecoded, []
+        self._context, self._undecoded = self._whole(self._undecoded) if force else self._undecoded, []
         self._append(new)
+
+    def _whole(self, tokens: list[int]) -> list[int]:
+        """Their longest tail that is whole characters: a stray byte can spoil the decoding of those after it."""
+        tails = (tokens[start:] for start in range(len(tokens) + 1))
+        return next(tail for tail in tails if "\ufffd" not in self._plan.vocabulary.decode(tail))
 
     def _append(self, new: str) -> None:
         options, before = self._plan.options, len(self.text)

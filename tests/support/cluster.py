@@ -67,6 +67,11 @@ class Served:
         return self.process.wait(120)
 
 
+def _heed_interrupts():
+    """A shell starts its background jobs with SIGINT ignored, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def served(config, command=("serve", "run"), haproxy=True, environment=None, wait=True, files=None):
     with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as name:  # short, for the sockets below it
@@ -78,7 +83,12 @@ def served(config, command=("serve", "run"), haproxy=True, environment=None, wai
         variables = os.environ | private_ray(home) | {"RAY_TMPDIR": name} | (environment or {})
         with (home / "log").open("w") as log:
             process = subprocess.Popen(
-                [BIN / command[0], *command[1:], "config.yaml"], cwd=home, env=variables, stdout=log, stderr=log
+                [BIN / command[0], *command[1:], "config.yaml"],
+                cwd=home,
+                env=variables,
+                stdout=log,
+                stderr=log,
+                preexec_fn=_heed_interrupts,
             )
         server = Served(process, f"http://127.0.0.1:{config['http_options']['port']}", home / "log")
         try:

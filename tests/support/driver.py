@@ -24,11 +24,11 @@ class Result:
     @property
     def deltas(self):
         assert not self.failure, self.failure
-        return [delta for event in self.events if isinstance(event, Output) for delta in event.deltas]
+        deltas = (delta for event in self.events if isinstance(event, Output) for delta in event.deltas)
+        return sorted(deltas, key=lambda delta: delta.index)  # how choices interleave is a matter of timing
 
     def _by_choice(self):
-        ordered = sorted(self.deltas, key=lambda delta: delta.index)
-        return [list(deltas) for _, deltas in itertools.groupby(ordered, key=lambda delta: delta.index)]
+        return [list(deltas) for _, deltas in itertools.groupby(self.deltas, key=lambda delta: delta.index)]
 
     @property
     def texts(self):

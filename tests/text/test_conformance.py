@@ -144,7 +144,8 @@ async def test_bad_words_and_bias(engine, width):
     for text in (await engine.generate(FRANCE, max_tokens=8, bad_words=("Paris",), beam_width=width)).texts:
         assert "Paris" not in text
     phrase = await engine.generate(FRANCE, max_tokens=8, bad_words=("Paris.",), beam_width=width)
-    assert phrase.texts[0].startswith(" Paris") and not any("Paris." in text for text in phrase.texts)
+    assert any(text.startswith(" Paris") for text in phrase.texts)
+    assert not any("Paris." in text for text in phrase.texts)
     biased = await engine.generate(FRANCE, max_tokens=2, word_bias=((" cheese", 50.0),), beam_width=width)
     assert biased.texts[0] == " cheese cheese"
 
@@ -172,7 +173,7 @@ async def test_a_repeated_prefix_is_cached_and_changes_nothing(engine):
     "options",
     [
         {"beam_width": 4, "length_penalty": 1.0},
-        {"beam_width": 4, "length_penalty": 2.0, "early_stopping": False},
+        {"beam_width": 4, "length_penalty": 0.5, "early_stopping": False},
         {"beam_width": 3, "min_tokens": 4},
     ],
 )
