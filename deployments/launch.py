@@ -60,7 +60,8 @@ def run(config: dict[str, Any], folder: Path) -> None:
     os.environ.pop("RAY_ADDRESS", None)  # or the command below would warn about it
     hook = {"worker_process_setup_hook": "deployments.environment.keep_metrics_on_loopback"}
     ray.init("local", include_dashboard=False, namespace="serve", runtime_env=hook)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     try:
         serve_command.main(["run", "config.yaml", "--non-blocking"], standalone_mode=False)
         _watch([application.get("name", "default") for application in config_file.applications(config)], host, port)
