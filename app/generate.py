@@ -1,6 +1,5 @@
 """Triton's `generate` and `generate_stream`, with the inputs and outputs of TensorRT-LLM's models."""
 
-import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -13,21 +12,12 @@ from app.backend import Backend
 from app.generation import generate
 from app.health import check_version
 from app.http import Relay, read_json
-from app.options import MOST_KEYS, TritonFields, invalid
+from app.options import MOST_KEYS, TritonFields, invalid, without_unsupported
 from app.settings import Settings
 from app.validation import parse, refuse_near_misses, shown, spellings
 from engines.text.types import Delta, Options, Output, TextRequest, Usage
-from engines.types import Code, Failure, ParleyError
+from engines.types import Failure
 
-_UNSUPPORTED = {
-    r"lora_.*": "LoRA weights in a request",
-    r"prompt_(embedding_table|vocab_size|table_extra_ids?)": "p-tuning",
-    r"(image|video)_.*": "images",
-    r"return_(context|generation)_logits": "raw logits",
-    r"decoder_text_input": "encoder-decoder models",
-    r"num_draft_tokens|use_draft_logits|draft_.*": "draft tokens in a request",
-    r"triton_.*": "parameters reserved for Triton",
-}
 _WITHOUT_EFFECT = {"parameters", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
 _LISTS = {"stop", "bad_words", "embedding_bias_words", "embedding_bias_weights"}
 
@@ -39,7 +29,7 @@ class GenerateRequest(TritonFields):
 
 
 class GenerateReply(BaseModel):
-    """An output of one element is a bare value, and any other a flat list. `return_*` options add more."""
+    """Outputs are lists if several beams or sequences were asked for. `return_*` options add more."""
 
     id: str | None = None
     model_name: str
@@ -96,20 +86,17 @@ def _read(data: dict[str, Any]) -> GenerateRequest:
     if nested is not None and (not isinstance(nested, dict) or len(nested) > MOST_KEYS):
         raise invalid(f"parameters: should be an object of at most {MOST_KEYS} keys, not {shown(nested)}.")
     for key, value in (nested or {}).items():
-        if data.setdefault(key, value) != value:
+        if data.get(key) is None:
+            data[key] = value
+        elif value not in (None, data[key]):
             raise invalid(f"{shown(key)} has one value at the top level and another under `parameters`.")
 
-    known, fields, unknown = spellings(GenerateRequest), {}, {}
+    known, fields = spellings(GenerateRequest), {}
     for key, value in data.items():
-        if known.get(key) not in _LISTS and isinstance(value, list) and len(value) == 1:
-            value = value[0]  # a tensor of one element
-        if feature := next((name for pattern, name in _UNSUPPORTED.items() if re.fullmatch(pattern, key)), None):
-            if value:
-                raise ParleyError(Code.UNSUPPORTED, f"{shown(key)}: Parley does not support {feature}.")
-        elif key in known:
-            fields[key] = value
-        elif key not in _WITHOUT_EFFECT:
-            unknown[key] = data[key]
+        tensor_of_one = known.get(key) not in _LISTS and isinstance(value, list) and len(value) == 1
+        fields[key] = value[0] if tensor_of_one else value
+    fields = without_unsupported(fields)
+    unknown = {key: data[key] for key in fields if key not in known and key not in _WITHOUT_EFFECT}
     refuse_near_misses(unknown, known)
     for key, value in unknown.items():  # Triton lets an unknown scalar pass, and so must we
         if not isinstance(value, str | int | float):

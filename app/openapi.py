@@ -14,7 +14,7 @@ def _inlined(node: Any, definitions: dict[str, Any]) -> Any:
         return node
     if "$ref" in node:
         return _inlined(definitions[node["$ref"].rpartition("/")[2]], definitions)
-    return {key: _inlined(value, definitions) for key, value in node.items() if key not in ("$defs", "discriminator")}
+    return {key: _inlined(value, definitions) for key, value in node.items() if key != "$defs"}
 
 
 def operation(

@@ -1,21 +1,22 @@
 """The options of text generation under all their names, for requests on any route and for a model's defaults."""
 
 import json
+import re
 import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from app.validation import shown, spellings
 from engines.text.types import Guide, Options
 from engines.types import Code, ParleyError
 
 MOST_CHOICES = 32
-MOST_KEYS = 256
+MOST_KEYS, MOST_ENTRIES = 256, 4096
 MOST_GUIDE_CHARACTERS = 256 << 10
 
 
-def as_list(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
@@ -23,15 +24,57 @@ def _option(description: str, *names: str, **limits: Any) -> Any:
     return Field(None, description=description, validation_alias=AliasChoices(*names) if names else None, **limits)
 
 
+def _phrases(count: int, characters: int) -> list[Any]:
+    def check_total(phrases: list[str]) -> list[str]:
+        if sum(map(len, phrases)) > characters:
+            raise ValueError(f"the entries may have {characters} characters in all.")
+        return phrases
+
+    one_or_more = BeforeValidator(_as_list, json_schema_input_type=list[str] | str)
+    return [Field(max_length=count, fail_fast=True), AfterValidator(check_total), one_or_more]
+
+
+def _few_entries(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > MOST_ENTRIES:
+        raise ValueError(f"it may have {MOST_ENTRIES} entries.")
+    return value
+
+
+# Lists fail fast and mappings are counted first, or pydantic would build an error for each of a million bad items.
 Phrase = Annotated[str, Field(max_length=256)]
-Stops = Annotated[list[Phrase], Field(max_length=256), BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
-Words = Annotated[
-    list[Phrase], Field(max_length=4096), BeforeValidator(as_list, json_schema_input_type=list[str] | str)
-]
+Stops = Annotated[list[Phrase], *_phrases(256, 4096)]
+Words = Annotated[list[Phrase], *_phrases(MOST_ENTRIES, 32768)]
 Weight = Annotated[float, Field(ge=-1e9, le=1e9)]
-Weights = Annotated[list[Weight], Field(max_length=4096), BeforeValidator(as_list)]
+Weights = Annotated[list[Weight], Field(max_length=MOST_ENTRIES, fail_fast=True), BeforeValidator(_as_list)]
 # YAML reads a token's number as a number, and JSON has it as a string.
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$"), BeforeValidator(str)]
+Bias = Annotated[dict[TokenKey, Weight], BeforeValidator(_few_entries)]
+
+_UNSUPPORTED = {
+    r"lora_.*": "LoRA weights in a request",
+    r"prompt_(embedding_table|vocab_size|table_extra_ids?|embeds)": "p-tuning",
+    r"(image|video)_.*": "images",
+    r"return_(context|generation)_logits": "raw logits",
+    r"decoder_text_input": "encoder-decoder models",
+    r"num_draft_tokens|use_draft_logits|draft_.*": "draft tokens in a request",
+    r"triton_.*": "parameters reserved for Triton",
+    r"guided_(json|regex|choice|grammar)|structured_outputs": "this spelling: use `guided_decoding_guide`",
+    r"stop_token_ids": "this option: use `end_id` or `stop`",
+    r"use_beam_search": "this option: use `beam_width`",
+    r"allowed_token_ids|truncate_prompt_tokens|prompt_logprobs|continue_final_message": "this option of vLLM's server",
+}
+
+
+def without_unsupported(data: dict[str, Any], more: dict[str, str] | None = None) -> dict[str, Any]:
+    """Refuses what Parley does not do, by name. Clients also send such keys switched off, and those are dropped."""
+    features, kept = _UNSUPPORTED | (more or {}), {}
+    for key, value in data.items():
+        feature = next((name for pattern, name in features.items() if re.fullmatch(pattern, key)), None)
+        if feature is None:
+            kept[key] = value
+        elif value:
+            raise ParleyError(Code.UNSUPPORTED, f"{shown(key)}: Parley does not support {feature}.")
+    return kept
 
 
 class OptionFields(BaseModel):
@@ -54,7 +97,7 @@ class OptionFields(BaseModel):
     repetition_penalty: float | None = _option("1 is off.", ge=0.001, le=1000)
     presence_penalty: float | None = _option("Subtracted once from a token that was seen.", ge=-100, le=100)
     frequency_penalty: float | None = _option("Subtracted for each time that it was seen.", ge=-100, le=100)
-    logit_bias: dict[TokenKey, Weight] | None = _option("Added to these tokens' logits.", max_length=4096)
+    logit_bias: Bias | None = _option("Added to these tokens' logits.")
     embedding_bias_words: Words | None = _option("Words whose tokens get the matching weight.")
     embedding_bias_weights: Weights | None = _option("One for each of `embedding_bias_words`.")
     bad_words: Words | None = _option("Never produced.")
@@ -93,8 +136,19 @@ class OptionFields(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
     def over(self, defaults: BaseModel) -> Self:
-        """These options, with the gaps filled from `defaults`."""
-        gaps = {name: value for name, value in defaults if getattr(self, name, True) is None}
+        """These options, with the gaps filled from `defaults`. A default gives way where it would clash."""
+        gaps = {name: value for name, value in defaults if value is not None and getattr(self, name, True) is None}
+        if "min_tokens" in gaps and self.max_tokens is not None:
+            gaps["min_tokens"] = min(gaps["min_tokens"], self.max_tokens)
+        if "max_tokens" in gaps:
+            gaps["max_tokens"] = max(gaps["max_tokens"], self.min_tokens or 0)
+        if "n" in gaps and self.beam_width and self.beam_width > 1:
+            gaps["n"] = min(gaps["n"], self.beam_width)
+        if gaps.get("beam_width", 1) > 1:
+            gaps["beam_width"] = max(gaps["beam_width"], self.n or 1)
+        if self.guided_decoding_guide_type is not None or self.ignore_eos or self.end_id == -1:
+            for name in ("guided_decoding_guide_type", "guided_decoding_guide", "ignore_eos", "end_id"):
+                gaps.pop(name, None)
         return self.model_copy(update=gaps)
 
     def resolve(self, **route: Any) -> Options:

@@ -53,10 +53,13 @@ def options_of(body: Common, model: TextModel, guide: Guide | None = None, **rou
     guide = guide or (body.response_format.guide() if body.response_format else None)
     if guide and body.guided_decoding_guide_type:
         raise invalid("guided_decoding_guide_type cannot go with response_format or a forced tool call.")
-    body = body.over(model.defaults)
     if guide:
-        body = body.model_copy(update={"guided_decoding_guide_type": None, "guided_decoding_guide": None})
-    return body.resolve(n=1, temperature=1.0, guide=guide, **route)
+        kind = "ebnf_grammar" if guide.kind == "grammar" else guide.kind
+        body = body.model_copy(update={"guided_decoding_guide_type": kind, "guided_decoding_guide": guide.source})
+    body = body.over(model.defaults)
+    if body.top_p == 0:  # "only the best token" here, and "unset" to Triton
+        body = body.model_copy(update={"top_k": 1})
+    return body.resolve(n=1, temperature=1.0, **route)
 
 
 async def replies(

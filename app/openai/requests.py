@@ -2,15 +2,15 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from app.options import MOST_CHOICES, OptionFields, invalid, schema_guide
+from app.options import MOST_CHOICES, OptionFields, invalid, schema_guide, without_unsupported
 from app.validation import parse, refuse_near_misses, shown, spellings
 from engines.text.types import Guide
 from engines.types import Code, ParleyError
 
 MOST_ALTERNATIVES = 20
-MOST_MESSAGES, MOST_TOOLS = 4096, 128
+MOST_MESSAGES, MOST_PARTS, MOST_TOOLS = 4096, 256, 128
 
 _WITHOUT_EFFECT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity", "prediction"),
@@ -22,8 +22,7 @@ _UNSUPPORTED = {
     "web_search_options": "web search",
     "functions": "the old `functions`: use `tools`",
     "function_call": "the old `function_call`: use `tool_choice`",
-    "lora_request": "LoRA weights in a request",
-    "prompt_embeds": "p-tuning",
+    "return_log_probs": "Triton's outputs on this route: use `logprobs`",
     "chat_template": "a chat template in a request: set it in the model's configuration",
 }
 
@@ -62,8 +61,25 @@ class Common(OptionFields):
     response_format: ResponseFormat | None = None
 
 
+def _kind_of_prompt(prompt: Any) -> str:
+    if not isinstance(prompt, list):
+        return "[text]"
+    first = prompt[0] if prompt else None
+    return "[texts]" if isinstance(first, str) else "[lists]" if isinstance(first, list) else "[tokens]"
+
+
+Tokens = Annotated[list[int], Field(fail_fast=True)]
+Prompt = Annotated[
+    Annotated[str, Tag("[text]")]
+    | Annotated[list[str], Field(fail_fast=True), Tag("[texts]")]
+    | Annotated[Tokens, Tag("[tokens]")]
+    | Annotated[list[Tokens], Field(fail_fast=True), Tag("[lists]")],
+    Discriminator(_kind_of_prompt),
+]
+
+
 class CompletionRequest(Common):
-    prompt: str | list[str] | list[int] | list[list[int]] = Field(description="Text or tokens, or a list of either.")
+    prompt: Prompt = Field(description="Text or tokens, or a list of either.")
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
 
     @property
@@ -94,10 +110,10 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Content] | None = None
+    content: str | Annotated[list[Content], Field(max_length=MOST_PARTS, fail_fast=True)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_PARTS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
 
@@ -113,10 +129,10 @@ class Tool(Part):
 
 
 class ChatRequest(Common):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
@@ -127,10 +143,10 @@ Body = TypeVar("Body", bound=Common)
 
 
 def read(kind: type[Body], data: dict[str, Any]) -> Body:
-    for key, feature in _UNSUPPORTED.items():
-        if data.get(key):
-            raise ParleyError(Code.UNSUPPORTED, f"{key}: Parley does not support {feature}.")
+    data = without_unsupported(data, _UNSUPPORTED)
+    if isinstance(exclude := data.pop("exclude_input_in_output", None), bool):
+        data.setdefault("echo", not exclude)
     if data.get("best_of") not in (None, 1, data.get("n")):
         raise ParleyError(Code.UNSUPPORTED, f"best_of: {shown(data['best_of'])} is not supported; use `beam_width`.")
-    refuse_near_misses(data.keys() - _WITHOUT_EFFECT - _UNSUPPORTED.keys(), spellings(kind))
+    refuse_near_misses(data.keys() - _WITHOUT_EFFECT, spellings(kind))
     return parse(kind, data, hidden=("str", "Tool"))

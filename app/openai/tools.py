@@ -62,7 +62,9 @@ def _guide(functions: list[Function], most: int) -> Guide:
     rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
     for index, function in enumerate(functions):
         opening = json.dumps(f'{{"name": "{function.name}", "arguments": ')
-        schema = {"type": "object", "additionalProperties": False} | (function.parameters or {}) | style
+        schema = {"type": "object"} | (function.parameters or {"properties": {}}) | style
+        if "properties" in schema and schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf"}):
+            schema.setdefault("additionalProperties", False)  # or a model may invent arguments without end
         rules += [f'call_{index}: {opening} arguments_{index} "}}"', f"arguments_{index}: %json {json.dumps(schema)}"]
     return checked_guide(Guide("grammar", "\n".join(rules)))
 

@@ -79,11 +79,12 @@ class Resampler:
     received: int = 0
     produced: int = 0
     recent: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # the last inputs, one per tap
+    filters: np.ndarray | None = None  # follows from the rate, and is held so that many odd rates cannot thrash a cache
 
     def resample(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
         if self.rate == RATE:
             return samples
-        filters = _filters(self.rate)
+        filters = self.filters = _filters(self.rate) if self.filters is None else self.filters
         phases, taps = filters.shape
         lookahead = 0 if last else taps // 2
         inputs = np.concatenate([np.zeros(taps - len(self.recent), np.float32), self.recent, samples])

@@ -1,18 +1,24 @@
 """Guided decoding, on llguidance."""
 
 import functools
+import json
+import subprocess
+import sys
 from typing import Any
 
 import llguidance
 import llguidance.hf
 import numpy as np
 
+from engines.text import grammar_trial
 from engines.text.types import Guide
 from engines.text.vocabulary import Vocabulary
 from engines.types import Code, ParleyError
 
 # One space at most between JSON's parts: a small model will otherwise write white space until its tokens run out.
-_JSON_STYLE: Any = {"whitespace_pattern": " ?", "coerce_one_of": True}
+JSON_STYLE: Any = {"whitespace_pattern": " ?", "coerce_one_of": True}
+
+SMALL_GUIDE, TRIAL_SECONDS = 2048, 10
 
 
 @functools.cache
@@ -21,13 +27,25 @@ def _tokenizer(vocabulary: Vocabulary) -> llguidance.LLTokenizer:
     return llguidance.hf.from_tokenizer(vocabulary.tokenizer, size, min(vocabulary.end_tokens, default=None))
 
 
-def definition(guide: Guide) -> str:
+def _definition(guide: Guide) -> str:
     """The guide in llguidance's own form."""
     if guide.kind == "json_schema":
-        return llguidance.LLMatcher.grammar_from_json_schema(guide.source, defaults=_JSON_STYLE)
+        return llguidance.LLMatcher.grammar_from_json_schema(guide.source, defaults=JSON_STYLE)
     if guide.kind == "regex":
         return llguidance.LLMatcher.grammar_from_regex(guide.source)
     return llguidance.grammar_from("gbnf", guide.source)  # which passes Lark's syntax through
+
+
+@functools.lru_cache(maxsize=64)
+def _survive_trial(guide: Guide) -> None:
+    """llguidance follows references by recursion, and a long chain of them overflows the stack of its process."""
+    command, task = [sys.executable, "-P", grammar_trial.__file__], json.dumps([guide.kind, guide.source])
+    try:
+        subprocess.run(command, input=task.encode(), capture_output=True, timeout=TRIAL_SECONDS, check=True)
+    except subprocess.TimeoutExpired:
+        raise _refusal(f"it takes more than {TRIAL_SECONDS} s to compile.") from None
+    except subprocess.CalledProcessError:
+        raise _refusal("its rules or references are nested too deeply.") from None
 
 
 class Grammar:
@@ -39,8 +57,10 @@ class Grammar:
     @classmethod
     def compile(cls, guide: Guide, vocabulary: Vocabulary) -> "Grammar":
         tokenizer = _tokenizer(vocabulary)
+        if len(guide.source) > SMALL_GUIDE:
+            _survive_trial(guide)
         try:
-            matcher = llguidance.LLMatcher(tokenizer, definition(guide), log_level=0)
+            matcher = llguidance.LLMatcher(tokenizer, _definition(guide), log_level=0)
         except ValueError as error:
             raise _refusal(str(error)) from None
         grammar = cls(matcher, vocabulary.size, tokenizer.eos_token)

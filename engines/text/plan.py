@@ -13,6 +13,8 @@ from engines.types import Code, ParleyError
 if TYPE_CHECKING:
     from engines.text.grammar import Grammar
 
+MOST_LOGPROBS = 500_000  # in one reply, alternatives included
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -105,6 +107,14 @@ class Planner:
                     Code.CONTEXT_LENGTH_EXCEEDED,
                     f"After this prompt the cache holds {max(room, 0)} new tokens for each of {options.beam_width} "
                     "beams: lower max_tokens or beam_width, or raise the model's `kv_cache_mb`.",
+                )
+        if options.logprobs is not None:
+            each = MOST_LOGPROBS // ((options.logprobs + 1) * max(options.n or 1, options.beam_width))
+            room = min(room, each - prompt_length * options.score_prompt)
+            if (1 if wanted is None else wanted) > room:
+                raise ParleyError(
+                    Code.INVALID_REQUEST,
+                    f"The reply could hold over {MOST_LOGPROBS:,} log-probabilities: lower n, logprobs or max_tokens.",
                 )
         return room if wanted is None else wanted
 

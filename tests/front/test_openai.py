@@ -100,6 +100,8 @@ def test_openais_defaults_hold(client):
     replies = [complete(client, seed=seed, **unset) for seed in (1, 1, 2)]
     assert replies[0].usage.completion_tokens == 16
     assert replies[0].choices == replies[1].choices != replies[2].choices
+    assert complete(client, temperature=2, top_p=0).choices[0].text == PARIS
+    assert complete(client, extra_body={"exclude_input_in_output": False}).choices[0].text == FRANCE + PARIS
     assert complete(client, stop=["is the"]).choices[0].text == " Paris. Paris "
 
 
@@ -107,10 +109,8 @@ def test_penalties_count_the_prompt_only_on_tritons_routes(client, server):
     body = {"presence_penalty": 100.0, "max_tokens": 1}
     prompt = FRANCE + " Paris. " + FRANCE
     assert complete(client, prompt=prompt, **body).choices[0].text == " Paris"
-    assert (
-        server.http.post("/v2/models/llm/generate", json={"text_input": prompt} | body).json()["text_output"]
-        != " Paris"
-    )
+    reply = server.http.post("/v2/models/llm/generate", json={"text_input": prompt} | body).json()
+    assert reply["text_output"] != " Paris"
 
 
 def test_several_prompts_and_choices(client):
@@ -177,6 +177,14 @@ def test_a_forced_tool_call_fits_its_schema(client, tool_choice):
     assert chat(client, messages=history, tools=TOOLS, max_tokens=2).usage.completion_tokens == 2
 
 
+@pytest.mark.parametrize("top", [{"$ref": "#/$defs/A"}, {"anyOf": [{"$ref": "#/$defs/A"}]}])
+def test_a_tools_properties_may_stand_below_the_top_of_its_schema(client, top):
+    inner = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "f", "parameters": top | {"$defs": {"A": inner}}}}
+    (call,) = chat(client, tools=[tool], tool_choice=tool).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"a": 1}
+
+
 def test_parallel_forced_calls(client):
     closing = {str(reference(SMOL)[1].convert_tokens_to_ids("]")): -100}
     choice = chat(client, tools=TOOLS[1:], tool_choice="required", logit_bias=closing).choices[0]
@@ -220,6 +228,8 @@ def test_template_variables_reach_the_template_which_may_open_the_reasoning(clie
         (complete, {"prompt": [2**70]}, 400, "invalid_request", "64 bits"),
         (complete, {"prompt": {"a": 1}}, 400, "invalid_request", "prompt"),
         (complete, {"suffix": "."}, 400, "unsupported", "suffix"),
+        (complete, {"extra_body": {"lora_task_id": 1}}, 400, "unsupported", "LoRA"),
+        (complete, {"extra_body": {"stop_token_ids": [1]}}, 400, "unsupported", "end_id"),
         (complete, {"best_of": 3}, 400, "unsupported", "best_of"),
         (complete, {"extra_body": {"top_kk": 1}}, 400, "invalid_request", "Did you mean 'top_k'?"),
         (chat, {"messages": []}, 400, "invalid_request", "messages"),
