@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from app import generate, health, stream
-from app.backend import Backend
+from app.backend import Backend, Directory
 from app.http import status_of
 from app.openai import replies as openai_replies
 from app.openai import routes as openai
@@ -17,7 +17,7 @@ from app.settings import Settings
 from engines.types import Code, Failure, ParleyError
 
 
-def create_app(settings: Settings, backend: Backend) -> FastAPI:
+def create_app(settings: Settings, backend: Backend, directory: Directory) -> FastAPI:
     app = FastAPI(
         title="Parley",
         version=version("parley-serve"),
@@ -28,7 +28,7 @@ def create_app(settings: Settings, backend: Backend) -> FastAPI:
     app.include_router(health.routes(settings, backend))
     app.include_router(generate.routes(settings, backend))
     app.include_router(openai.routes(settings, backend))
-    app.include_router(stream.routes(settings, Sequences(backend, settings.limits)))
+    app.include_router(stream.routes(settings, Sequences(backend, directory, settings.limits)))
 
     @app.exception_handler(ParleyError)
     async def refused(http: Request, error: ParleyError) -> Response:

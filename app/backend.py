@@ -1,10 +1,12 @@
-"""All that the front knows about workers."""
+"""All that the front knows about the rest of the deployment."""
 
 from typing import Protocol
 
 from engines.speech.types import SpeechEvent, SpeechInput, SpeechRequest
 from engines.text.types import Output, TextRequest
 from engines.types import Failure, WorkerStatus
+
+Key = tuple[str, str]  # a model and a correlation ID
 
 
 class Call(Protocol):
@@ -25,3 +27,11 @@ class Backend(Protocol):
 
     async def status(self) -> list[WorkerStatus]:
         """Of every worker that answers and is healthy."""
+
+
+class Directory(Protocol):
+    """Keeps a correlation ID to one ingress at a time."""
+
+    async def claim(self, key: Key) -> bool: ...
+
+    def release(self, key: Key) -> None: ...

@@ -1,10 +1,10 @@
 """The ingress's half of text requests, whatever the protocol."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 
 from app.backend import Backend
+from engines.tasks import together
 from engines.text.types import Output, TextRequest
 from engines.types import Failure, ParleyError
 
@@ -32,12 +32,8 @@ async def generate_all(backend: Backend, requests: list[TextRequest]) -> AsyncGe
     """
     async with AsyncExitStack() as stack:
         streams = [await stack.enter_async_context(aclosing(generate(backend, request))) for request in requests]
-        try:
-            async with asyncio.TaskGroup() as group:
-                firsts = [group.create_task(anext(stream)) for stream in streams]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        firsts = await together(anext(stream) for stream in streams)
         for number, (first, stream) in enumerate(zip(firsts, streams, strict=True)):
-            yield number, first.result()
+            yield number, first
             async for output in stream:
                 yield number, output

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from app.backend import Backend, Call
+from app.backend import Backend, Call, Directory, Key
 from app.backlog import Backlog, Disk
 from app.settings import Limits
 from app.validation import shown
@@ -120,26 +120,31 @@ class Sequence:
 class Sequences:
     """The open sequences of one ingress."""
 
-    def __init__(self, backend: Backend, limits: Limits) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, directory: Directory, limits: Limits) -> None:
+        self._backend, self._directory = backend, directory
         self._disk = Disk(int(limits.backlog_mb * 2**20), int(limits.total_backlog_mb * 2**20))
-        self._held: set[tuple[str, str]] = set()
+        self._held: set[Key] = set()
 
     @asynccontextmanager
     async def open(self, request: SpeechRequest) -> AsyncIterator[Sequence]:
         key = request.model, request.correlation_id
+        in_use = ParleyError(Code.CORRELATION_ID_IN_USE, f"Another connection holds correlation ID {shown(key[1])}.")
         if key in self._held:
-            raise ParleyError(
-                Code.CORRELATION_ID_IN_USE, f"Another connection holds correlation ID {shown(request.correlation_id)}."
-            )
+            raise in_use
         self._held.add(key)
         try:
+            if not await self._directory.claim(key):
+                raise in_use
             call = await self._backend.open(request)
         except BaseException:
-            self._held.remove(key)
+            self._free(key)
             raise
-        sequence = Sequence(request, call, Backlog(self._disk), lambda: self._held.remove(key))
+        sequence = Sequence(request, call, Backlog(self._disk), lambda: self._free(key))
         try:
             yield sequence
         finally:
             sequence.close()
+
+    def _free(self, key: Key) -> None:
+        self._held.remove(key)
+        self._directory.release(key)

@@ -19,6 +19,9 @@ from app.options import TritonFields
 from app.validation import did_you_mean, explain, shown, spellings
 from engines.types import Code, ModelSpec, ParleyError, SetupError, SpeechModelSpec, Task, TextModelSpec
 
+DEFAULT_POOL = "default"  # the one under `workers`
+
+PoolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=64)]
 Name = Annotated[str, Field(pattern=r"^[\w.:-]+(/[\w.:-]+)*$", max_length=200)]
 
 
@@ -50,10 +53,22 @@ class Defaults(Section, TritonFields):
         return self
 
 
-class Workers(Section):
+class Pool(Section):
     replicas: PositiveInt = 1
     device: Literal["auto", "cpu", "gpu"] = "auto"
+    accelerator_type: str | None = None
+    wait_for_gpus: bool = False
     threads: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _type_needs_gpu(self) -> Self:
+        if self.accelerator_type and self.device == "cpu":
+            raise ValueError("accelerator_type cannot go with `device: cpu`.")
+        return self
+
+
+class Ingress(Section):
+    replicas: PositiveInt = 1
 
 
 class Limits(Section):
@@ -72,6 +87,7 @@ class Model(Section):
     aliases: list[Name] = []
     quantization: Literal["auto", "none", "int8"] = "auto"
     kernels: bool = True
+    pool: str = DEFAULT_POOL
 
     @field_validator("quantization")
     @classmethod
@@ -91,13 +107,21 @@ class TextModel(Model):
     step_tokens: PositiveInt | None = None
     prefix_cache: bool = True
     defaults: Defaults = Defaults()
+    tensor_parallel_size: PositiveInt = 1
+    adapters: dict[Name, Annotated[str, Field(min_length=1)]] = {}
+    vllm: dict[str, Any] = {}
 
-    @field_validator("engine")
-    @classmethod
-    def _builtin_only(cls, value: str) -> str:
-        if value == "vllm":
-            raise ValueError("vllm is not available in this release. Use 'builtin' or 'auto'.")
-        return value
+    @model_validator(mode="after")
+    def _engine_can_do_it(self) -> Self:
+        needs = {
+            "tensor_parallel_size": self.tensor_parallel_size > 1,
+            "adapters": self.adapters,
+            "vllm": self.vllm,
+            "a source in an object store": "://" in self.source,
+        }
+        if self.engine == "builtin" and (asked := [name for name, given in needs.items() if given]):
+            raise ValueError(f"{asked[0]} needs the vLLM engine, and `engine` is builtin.")
+        return self
 
     def spec(self, name: str) -> ModelSpec:
         return TextModelSpec(name=name, **self.model_dump(include=set(TextModelSpec.__dataclass_fields__)))
@@ -108,6 +132,10 @@ class SpeechModel(Model):
 
     def spec(self, name: str) -> ModelSpec:
         return SpeechModelSpec(name=name, **self.model_dump(include=set(SpeechModelSpec.__dataclass_fields__)))
+
+
+def _adapters(model: Model) -> Collection[str]:
+    return model.adapters if isinstance(model, TextModel) else ()
 
 
 def _spot_misspelt_task(data: Any) -> Any:
@@ -121,7 +149,9 @@ AnyModel = Annotated[TextModel | SpeechModel, Field(discriminator="task"), Befor
 
 class Settings(Section):
     models: Annotated[dict[Name, AnyModel], Field(min_length=1)]
-    workers: Workers = Workers()
+    workers: Pool = Pool()
+    pools: dict[PoolName, Pool] = {}
+    ingress: Ingress = Ingress()
     limits: Limits = Limits()
     api_keys: Any = None
 
@@ -140,26 +170,41 @@ class Settings(Section):
         return value
 
     @model_validator(mode="after")
-    def _unique_names(self) -> Self:
+    def _consistent(self) -> Self:
+        if DEFAULT_POOL in self.pools:
+            raise ValueError(f"pools: {DEFAULT_POOL!r} is the name of the pool under `workers`.")
         owners: dict[str, str] = {}
         for name, model in self.models.items():
-            for each in (name, *model.aliases):
-                if owners.setdefault(each, name) != name:
+            if model.pool not in (known := [DEFAULT_POOL, *self.pools]):
+                raise ValueError(
+                    f"models.{name}.pool: there is no pool {shown(model.pool)}.{did_you_mean(model.pool, known)}"
+                )
+            for each in (*dict.fromkeys([name, *model.aliases]), *_adapters(model)):
+                if each in owners:
                     raise ValueError(f"models: {each!r} names both {owners[each]} and {name}.")
+                owners[each] = name
+        if empty := self.pools.keys() - self.used_pools.keys():
+            raise ValueError(f"pools.{min(empty)}: no model has this `pool`.")
         return self
 
     @property
-    def specs(self) -> list[ModelSpec]:
-        return [model.spec(name) for name, model in self.models.items()]
+    def used_pools(self) -> dict[str, Pool]:
+        return {model.pool: self.pools.get(model.pool, self.workers) for model in self.models.values()}
+
+    def specs(self, pool: str | None = None) -> list[ModelSpec]:
+        return [model.spec(name) for name, model in self.models.items() if pool in (None, model.pool)]
 
     def names(self, task: Task | None = None) -> dict[str, str]:
-        """Every name that a request may use, and the model that it means."""
-        return {
-            each: name
-            for name, model in self.models.items()
-            if task in (None, model.task)
-            for each in (name, *model.aliases)
-        }
+        """Every name that a request may use, and the one that workers know it by."""
+        names: dict[str, str] = {}
+        for name, model in self.models.items():
+            if task in (None, model.task):
+                names |= dict.fromkeys([name, *model.aliases], name) | {each: each for each in _adapters(model)}
+        return names
+
+    def model(self, name: str) -> TextModel | SpeechModel:
+        """By a name that workers know. An adapter has the settings of its base model."""
+        return self.models.get(name) or next(model for model in self.models.values() if name in _adapters(model))
 
     def find(self, asked: str, task: Task | None = None) -> str:
         names = self.names(task)
@@ -170,6 +215,6 @@ class Settings(Section):
         raise ParleyError(Code.UNKNOWN_MODEL, f"Request for unknown model: {shown(asked)}.{did_you_mean(asked, names)}")
 
     def text_model(self, asked: str) -> tuple[str, TextModel]:
-        model = self.models[name := self.find(asked, "generate")]
+        model = self.model(name := self.find(asked, "generate"))
         assert isinstance(model, TextModel)
         return name, model

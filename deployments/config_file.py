@@ -27,8 +27,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The configuration, with its models' folders made absolute."""
+def parse(path: Path) -> dict[str, Any]:
+    """With Serve's own options checked."""
     try:
         with path.open("rb") as file:
             config = yaml.load(file, _Loader)
@@ -38,15 +38,28 @@ def read(path: Path) -> dict[str, Any]:
         raise SetupError(f"not valid YAML: {' '.join(str(error).split())}") from None
 
     _check_serve_options(config)
+    return config
+
+
+def read(path: Path) -> dict[str, Any]:
+    """With Parley's settings and models checked too, and the models' folders made absolute."""
+    config = parse(path)
     ours = applications(config)
     if not ours:
         raise SetupError(f"no application has `import_path: {IMPORT_PATH}`.")
     for application in ours:
-        for spec in read_settings(application.get("args")).specs:
-            sources.read_config(spec)
-            if (folder := Path(spec.source).expanduser()).is_dir():
-                application["args"]["models"][spec.name]["source"] = str(folder.resolve())
+        for spec in read_settings(application.get("args")).specs():
+            sources.check(spec)
+            model = application["args"]["models"][spec.name]
+            model["source"] = _absolute(spec.source)
+            if model.get("adapters"):
+                model["adapters"] = {name: _absolute(source) for name, source in model["adapters"].items()}
     return config
+
+
+def _absolute(source: str) -> str:
+    folder = Path(source).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else source
 
 
 def applications(config: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,14 +1,17 @@
 """Turns settings into a Serve application that fits the cluster."""
 
-import math
 import os
 from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import DeploymentActorConfig
 
-from app.settings import Settings
+from app.settings import DEFAULT_POOL, Settings
+from deployments import directory
 from deployments.ingress import Ingress
+from deployments.logs import log_to_stderr
+from deployments.placement import Placement, place
 from deployments.worker import Worker
 from engines.types import SetupError
 
@@ -23,28 +26,32 @@ def read_settings(args: Any) -> Settings:
 
 
 def build(args: dict[str, Any]) -> serve.Application:
+    log_to_stderr()
     settings = read_settings(args)
-    workers, limits = settings.workers, settings.limits
-    gpu = workers.device == "gpu" or (workers.device == "auto" and ray.cluster_resources().get("GPU", 0) > 0)
-    jobs = limits.requests + limits.sequences
-    quiet = {"enable_access_log": False}  # it would cost more than the lease that it records
-
-    worker = serve.deployment(
-        Worker,
-        num_replicas=workers.replicas,
-        ray_actor_options={"num_cpus": 0, "num_gpus": int(gpu)},
-        max_ongoing_requests=jobs + SPARE_CALLS,
-        max_constructor_retry_count=2,
-        logging_config=quiet,
-    ).bind(settings, "cuda" if gpu else "cpu", workers.threads or _share_of_cores(workers.replicas))
+    jobs = settings.limits.requests + settings.limits.sequences
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    workers = {pool: _worker(settings, pool, placement, jobs) for pool, placement in place(settings, nodes).items()}
+    shared = DeploymentActorConfig(
+        name=directory.NAME, actor_class=ray.remote(directory.Directory), actor_options={"num_cpus": 0}
+    )
     return serve.deployment(
         Ingress,
+        num_replicas=settings.ingress.replicas,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=jobs * workers.replicas + SPARE_CALLS,
-    ).bind(settings, worker)
+        max_ongoing_requests=jobs * sum(pool.replicas for pool in settings.used_pools.values()) + SPARE_CALLS,
+        deployment_actors=[shared],
+    ).bind(settings, workers)
 
 
-def _share_of_cores(replicas: int) -> int:
-    """Serve spreads workers over the nodes, and those on one node divide its cores."""
-    cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")] or [1]
-    return max(1, int(min(cores)) // math.ceil(replicas / len(cores)))
+def _worker(settings: Settings, name: str, placement: Placement, jobs: int) -> serve.Application:
+    pool = settings.used_pools[name]
+    kind = {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}
+    return serve.deployment(
+        Worker,
+        name="Worker" if name == DEFAULT_POOL else f"Worker-{name}",
+        num_replicas=pool.replicas,
+        ray_actor_options={"num_cpus": 0, "num_gpus": placement.gpus, **kind},  # one actor, so one node
+        max_ongoing_requests=jobs + SPARE_CALLS,
+        max_constructor_retry_count=2,
+        logging_config={"enable_access_log": False},  # it would cost more than the lease that it records
+    ).bind(settings, name, placement)

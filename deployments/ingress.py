@@ -1,15 +1,18 @@
 """The replica that speaks the wire protocols."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
+from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from app.api import create_app
 from app.settings import Settings
+from deployments import directory
 from deployments.link.client import LinkedBackend
 from deployments.link.wire import Grant
 from deployments.logs import log_to_stderr
@@ -19,14 +22,15 @@ STATUS_SECONDS = 5
 
 
 class ServeWorkers:
-    def __init__(self, handle: DeploymentHandle, replicas: int) -> None:
-        self._handle, self._leases = handle, handle.options(method_name="lease", stream=True)
-        # Serve balances on a count that mixes requests with sequences, so its pick may be full while another is not.
-        self._tries = 1 if replicas == 1 else 2 * replicas
+    def __init__(self, settings: Settings, handles: dict[str, DeploymentHandle]) -> None:
+        self._settings, self._handles = settings, handles
+        self._leases = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
 
     async def lease(self, job: str, model: str, task: Task) -> AsyncGenerator[Grant | Failure]:
-        for tries_left in reversed(range(self._tries)):
-            response = self._leases.remote(job, task)
+        pool = self._settings.model(model).pool
+        # Serve balances on a count that mixes requests with sequences, so its pick may be full while another is not.
+        for tries_left in reversed(range(2 * self._settings.used_pools[pool].replicas - 1)):
+            response = self._leases[pool].remote(job, task)
             try:
                 async for answer in response:
                     if isinstance(answer, Grant) or not tries_left:
@@ -38,23 +42,46 @@ class ServeWorkers:
                 return
 
     async def status(self) -> list[WorkerStatus]:
-        try:
-            async with asyncio.timeout(STATUS_SECONDS):
-                answers = await self._handle.broadcast("status").results_async(return_exceptions=True)
-        except (TimeoutError, RayServeException):
-            return []
-        return [answer for answer in answers if isinstance(answer, WorkerStatus)]
+        pools = await asyncio.gather(*map(_status_of_pool, self._handles.values()))
+        return [answer for answers in pools for answer in answers if isinstance(answer, WorkerStatus)]
+
+
+async def _status_of_pool(handle: DeploymentHandle) -> list[Any]:
+    try:
+        async with asyncio.timeout(STATUS_SECONDS):
+            return await handle.broadcast("status").results_async(return_exceptions=True)
+    except (TimeoutError, RayServeException):
+        return []
+
+
+class _DirectoryActor:
+    """Serve replaces the actor if it dies, and it must then be looked up again."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def __call__(self, method: str, *arguments: Any) -> Awaitable[Any]:
+        self._handle = self._handle or serve.get_deployment_actor(directory.NAME)
+        answer = asyncio.ensure_future(getattr(self._handle, method).remote(*arguments))
+        answer.add_done_callback(self._notice_death)
+        return answer
+
+    def _notice_death(self, answer: asyncio.Future[Any]) -> None:
+        if not answer.cancelled() and isinstance(answer.exception(), RayActorError):
+            self._handle = None
 
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, settings: Settings, worker: DeploymentHandle) -> None:
+    async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._settings = settings
-        self._backend = LinkedBackend(ServeWorkers(worker, settings.workers.replicas))
+        self._backend = LinkedBackend(ServeWorkers(settings, workers))
+        self._directory = directory.DirectoryClient(_DirectoryActor())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._settings, self._backend)
+        return create_app(self._settings, self._backend, self._directory)
 
     async def __del__(self) -> None:
+        self._directory.close()
         await self._backend.close()

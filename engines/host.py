@@ -1,9 +1,11 @@
 """All the engines of one worker, on one device."""
 
 import asyncio
+import contextlib
 import functools
+import importlib.util
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import transformers
@@ -22,22 +24,39 @@ logger = logging.getLogger("parley")
 class Host:
     """Events reach `sink` on the event loop, all those of one step in one call."""
 
-    def __init__(self, device: str, threads: int) -> None:
+    def __init__(self, device: str | torch.device, threads: int) -> None:
         self.device = torch.device(device)
-        self.engines: dict[str, Engine] = {}
+        self.engines: dict[str, Engine] = {}  # an adapter's name leads to its base model's
         self.sink: Emit = lambda events: None
         self._threads = threads
         self._loop = asyncio.get_running_loop()
         self._compute = ComputeThread()
+        self._compute.call(self._prepare_thread)
+
+    @property
+    def blocks_in_use(self) -> int:
+        return sum(engine.blocks_in_use for engine in set(self.engines.values()))
 
     async def load(self, specs: Sequence[ModelSpec]) -> None:
         transformers.logging.disable_progress_bar()
+        speech = [spec for spec in specs if isinstance(spec, SpeechModelSpec)]
+        text = [spec for spec in specs if isinstance(spec, TextModelSpec)]
         for spec in specs:
-            await asyncio.to_thread(sources.read_config, spec)
-        # Speech first: its needs are fixed, and the text cache is sized from the memory that is left.
-        for spec in sorted(specs, key=lambda spec: not isinstance(spec, SpeechModelSpec)):
-            loading = self._compute.call(functools.partial(self._load, spec))
-            self.engines[spec.name] = engine = await asyncio.wrap_future(loading)
+            await asyncio.to_thread(sources.check, spec)
+        on_vllm = [spec for spec in text if await asyncio.to_thread(self._uses_vllm, spec)]
+
+        # Speech first: its needs are fixed, and the text caches are sized from the memory that is left.
+        for spec in (*speech, *text):
+            with self._naming(spec):
+                if isinstance(spec, TextModelSpec) and spec in on_vllm:
+                    from engines.text.on_vllm.engine import VllmEngine
+
+                    left = len(text) - text.index(spec)
+                    engine: Engine = await VllmEngine.load(spec, self.device, bool(speech), left, self._emit)
+                    self.engines |= dict.fromkeys(spec.adapters, engine)
+                else:
+                    engine = await asyncio.wrap_future(self._compute.call(functools.partial(self._load, spec)))
+            self.engines[spec.name] = engine
             logger.info("%s is ready on %s (%s)", spec.name, self.device, engine.path)
 
     def speech(self, model: str) -> SpeechEngine:
@@ -45,28 +64,54 @@ class Host:
         assert isinstance(engine, SpeechEngine)
         return engine
 
-    def check_health(self) -> None:
+    def check_health(self) -> dict[str, Engine]:
+        """The engines that answer now. Raises if one never will again."""
         if not self._compute.alive:
             raise RuntimeError("The compute thread has died; the log has the cause.")
+        return {name: engine for name, engine in self.engines.items() if engine.ready}
 
     async def close(self) -> None:
+        for engine in set(self.engines.values()):
+            await engine.close()
         await asyncio.to_thread(self._compute.stop)
 
     def _emit(self, events: list[tuple[str, Event]]) -> None:
         self._loop.call_soon_threadsafe(self.sink, events)
 
-    def _load(self, spec: ModelSpec) -> Engine:
+    def _uses_vllm(self, spec: TextModelSpec) -> bool:
+        installed = importlib.util.find_spec("vllm") is not None
+        if not spec.needs_vllm and not (spec.engine == "auto" and installed and self.device.type == "cuda"):
+            return False
+        with self._naming(spec):
+            if not installed:
+                raise SetupError('its settings need vLLM, which is not installed: `pip install ".[gpu]"`')
+            from engines.text.on_vllm import arguments
+
+            arguments.check(spec)
+        return True
+
+    @contextlib.contextmanager
+    def _naming(self, spec: ModelSpec) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            raise SetupError(f"models.{spec.name} cannot be served: {str(error).rstrip('.')}.") from error.__cause__
+        except torch.OutOfMemoryError as error:  # its message has the figures
+            raise SetupError(f"models.{spec.name} does not fit the GPU: {' '.join(str(error).split())}") from None
+
+    def _prepare_thread(self) -> None:
         torch.set_grad_enabled(False)
         torch.set_num_threads(self._threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # speech's kernels go before others that wait
+
+    def _load(self, spec: ModelSpec) -> Engine:
         use_kernels = self._start_kernels(spec)
         folder = sources.fetch(spec)
         with sources.reporting(f"Loading {spec.name}"):
-            try:
-                if isinstance(spec, TextModelSpec):
-                    return load_text_engine(spec, folder, self.device, use_kernels, self._compute, self._emit)
-                return load_speech_engine(folder, self.device, use_kernels, self._compute, self._emit)
-            except SetupError as error:
-                raise SetupError(f"models.{spec.name} cannot be served: {error}.") from None
+            if isinstance(spec, TextModelSpec):
+                return load_text_engine(spec, folder, self.device, use_kernels, self._compute, self._emit)
+            return load_speech_engine(folder, self.device, use_kernels, self._compute, self._emit)
 
     def _start_kernels(self, spec: ModelSpec) -> bool:
         if not spec.kernels:

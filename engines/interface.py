@@ -28,4 +28,10 @@ class Engine(Protocol):
         """Return all that the job holds. An unknown job is ignored."""
 
     @property
+    def ready(self) -> bool:
+        """False while it restarts. Raises if it cannot."""
+
+    @property
     def blocks_in_use(self) -> int: ...
+
+    async def close(self) -> None: ...

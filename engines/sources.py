@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 
-from engines.types import ModelSpec, SetupError, SpeechModelSpec, nearest
+from engines.types import ModelSpec, SetupError, SpeechModelSpec, TextModelSpec, nearest
 
 logger = logging.getLogger("parley")
 
@@ -30,8 +30,16 @@ _COPIES = ["*/*", "consolidated*", "tekken.json"]  # the same model again, in ot
 PROGRESS_SECONDS = 5
 
 
+def check(spec: ModelSpec) -> None:
+    """This is quick, so it comes before anything loads."""
+    if not (isinstance(spec, TextModelSpec) and spec.fetched_by_vllm):
+        read_config(spec)
+    for name, source in spec.adapters.items() if isinstance(spec, TextModelSpec) else ():
+        _find_config(ModelSpec(name=f"{spec.name}.adapters.{name}", source=source), "adapter_config.json")
+
+
 def read_config(spec: ModelSpec) -> dict[str, Any]:
-    """The model's `config.json`, checked against its task. This is quick, so it comes before anything loads."""
+    """The model's `config.json`, checked against its task."""
     path = _find_config(spec)
     try:
         config = json.loads(path.read_bytes())
@@ -85,17 +93,17 @@ def reporting(activity: str, progress: Callable[[], str] | None = None) -> Itera
         finished.set()
 
 
-def _find_config(spec: ModelSpec) -> Path:
+def _find_config(spec: ModelSpec, file: str = "config.json") -> Path:
     folder = Path(spec.source).expanduser()
-    if (folder / "config.json").is_file():
-        return folder / "config.json"
+    if (folder / file).is_file():
+        return folder / file
     if folder.is_dir():
-        raise _refuse(spec, f"the folder {spec.source!r} has no config.json")
+        raise _refuse(spec, f"the folder {spec.source!r} has no {file}")
     if folder.is_absolute() or spec.source.startswith("."):
-        siblings = [str(path.parent) for path in folder.parent.glob("*/config.json")]
+        siblings = [str(path.parent) for path in folder.parent.glob(f"*/{file}")]
         raise _refuse(spec, f"there is no folder {spec.source!r}", nearest(str(folder), siblings))
     try:
-        return Path(hub.hf_hub_download(spec.source, "config.json", revision=spec.revision))
+        return Path(hub.hf_hub_download(spec.source, file, revision=spec.revision))
     except errors.RevisionNotFoundError:
         raise _refuse(spec, f"{spec.source!r} has no revision {spec.revision!r}") from None
     except errors.GatedRepoError:

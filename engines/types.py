@@ -3,9 +3,9 @@
 import difflib
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 Task = Literal["generate", "transcribe"]
 
@@ -77,6 +77,21 @@ class TextModelSpec(ModelSpec):
     kv_cache_mb: int | None = None
     step_tokens: int | None = None
     prefix_cache: bool = True
+    engine: Literal["auto", "builtin", "vllm"] = "auto"
+    tensor_parallel_size: int = 1
+    adapters: dict[str, str] = field(default_factory=dict)  # LoRA sources, by the name that each answers to
+    vllm: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.engine == "vllm" or self.tensor_parallel_size > 1 or bool(self.adapters) or "://" in self.source
+
+    @property
+    def fetched_by_vllm(self) -> bool:
+        """Its files are in an object store, or are not the usual ones."""
+        return "://" in self.source or (
+            self.needs_vllm and bool(self.vllm.keys() & {"load_format", "trust_remote_code"})
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,3 +107,6 @@ class WorkerStatus:
     requests: int
     sequences: int
     kv_blocks_in_use: int
+    pool: str = "default"
+    node: str = ""
+    gpus: list[str] = field(default_factory=list)

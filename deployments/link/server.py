@@ -62,15 +62,14 @@ class LinkServer:
             self._cancel(job)
 
     def status(self, name: str) -> WorkerStatus:
-        self._host.check_health()
-        engines = self._host.engines
+        engines = self._host.check_health()
         return WorkerStatus(
             name=name,
             device=str(self._host.device),
             models={model: engine.path for model, engine in engines.items()},
             requests=self._counts["generate"],
             sequences=self._counts["transcribe"],
-            kv_blocks_in_use=sum(engine.blocks_in_use for engine in engines.values()),
+            kv_blocks_in_use=self._host.blocks_in_use,
         )
 
     def _authenticate(self, socket: ServerConnection, request: Request) -> Response | None:

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,7 +44,7 @@ class Lane:
 
 
 class SpeechEngine:
-    blocks_in_use = 0
+    ready, blocks_in_use = True, 0
 
     def __init__(self, recogniser: Recogniser, detector: Detector, compute: ComputeThread, emit: Emit) -> None:
         self.path = recogniser.path
@@ -68,6 +69,9 @@ class SpeechEngine:
 
     def cancel(self, job: str) -> None:
         self._post(job, None)
+
+    async def close(self) -> None:
+        pass
 
     def _post(self, job: str, message: SpeechRequest | SpeechInput | None) -> None:
         self._inbox.append((job, message))
@@ -142,24 +146,34 @@ class SpeechEngine:
     def _read(self, lane: Lane) -> None:
         frames: dict[Stream, np.ndarray] = {}
         for stream in [lane.next_stream() for _ in range(min(len(lane.streams), STREAMS_PER_READ))]:
-            try:
+            with self._containing(stream):
                 frames[stream] = stream.read()
-            except Exception as error:
-                self._fail(stream, error)
         scores: dict[Stream, np.ndarray] = {}
         if due := [stream for stream in frames if len(frames[stream])]:
-            scored = self._detector.score([frames[stream] for stream in due], [stream.detector_state for stream in due])
-            scores = dict(zip(due, scored, strict=True))
+            with self._containing(*due):
+                states = [stream.detector_state for stream in due]
+                scores = dict(zip(due, self._detector.score([frames[stream] for stream in due], states), strict=True))
         for stream in frames:
-            lane.segments += stream.segment(scores.get(stream, np.empty(0)))
-            self._report(stream)
+            if not stream.dropped:
+                with self._containing(stream):
+                    lane.segments += stream.segment(scores.get(stream, np.empty(0)))
+                    self._report(stream)
+
+    @contextmanager
+    def _containing(self, *streams: Stream) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            for stream in streams:
+                self._fail(stream, error)
 
     def _recognise(self, clips: list[Clip], deliver: Callable[[Clip], None]) -> Pass[None]:
         def succeeded(batch: list[Clip], results: list[list[Word]]) -> None:
             for clip, words in zip(batch, results, strict=True):
-                clip.heard(words)
                 if not clip.stream.dropped:
-                    deliver(clip)
+                    with self._containing(clip.stream):
+                        clip.heard(words)
+                        deliver(clip)
 
         if wanted := [clip for clip in clips if not clip.stream.dropped]:
             yield from isolating(

@@ -16,6 +16,7 @@ from engines.speech.audio import RATE
 from engines.speech.detector import CONTEXT, FRAME, Detector, TorchDetector, fresh_state
 from engines.speech.engine import SpeechEngine
 from engines.speech.recogniser import Recogniser, Speller
+from engines.speech.segmenter import LONGEST_SEGMENT
 from engines.speech.torch_recognisers import Parakeet, Wav2Vec2
 from engines.speech.weights import Weights
 from engines.types import SetupError
@@ -29,8 +30,16 @@ def load_speech_engine(
     recogniser, detector = load_recogniser(folder, device, use_kernels), load_detector(use_kernels)
     # The kernels compile on their first call, which should not be a user's.
     finish(recogniser.transcribe([np.zeros(RATE, np.float32)]))
+    if device.type == "cuda":
+        reserve_peak(recogniser)
     detector.score([np.zeros((1, CONTEXT + FRAME), np.float32)], [fresh_state()])
     return SpeechEngine(recogniser, detector, compute, emit)
+
+
+def reserve_peak(recogniser: Recogniser) -> None:
+    """Run the largest pass, padding included. torch keeps the memory, so text cannot take it."""
+    clips = math.ceil(2 * recogniser.pass_seconds * RATE / LONGEST_SEGMENT)
+    finish(recogniser.transcribe([np.zeros(LONGEST_SEGMENT, np.float32)] * clips))
 
 
 def load_detector(use_kernels: bool) -> Detector:

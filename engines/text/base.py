@@ -3,11 +3,15 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 
 from engines.interface import Emit
 from engines.text.plan import Plan, Planner
 from engines.text.types import Chat, Delta, Output, TextRequest, Usage
 from engines.types import report
+
+# A grammar can take seconds to compile, and other requests must not queue behind it.
+_GUIDE_THREADS = ThreadPoolExecutor(2, thread_name_prefix="guide")
 
 
 class Ledger:
@@ -28,11 +32,15 @@ class Ledger:
         self.usage.completion_tokens += sum(len(delta.tokens) for delta in deltas)
         self._deltas += deltas
 
-    def event(self, ended: bool) -> Output | None:
-        if not ended and not (self._stream and self._deltas):
-            return None
+    def progress(self) -> Output | None:
+        return self._output(None) if self._stream and self._deltas else None
+
+    def ending(self) -> Output:
+        return self._output(self.usage)
+
+    def _output(self, usage: Usage | None) -> Output:
         deltas, self._deltas = sorted(self._deltas, key=lambda delta: delta.index), []
-        return Output(deltas, self.usage if ended else None, self._starts_thinking)
+        return Output(deltas, usage, self._starts_thinking)
 
 
 class TextEngine(ABC):
@@ -60,7 +68,8 @@ class TextEngine(ABC):
 
     async def _plan_and_run(self, job: str, request: TextRequest) -> None:
         try:
-            await self._run(job, await asyncio.to_thread(self.planner.plan, request))
+            threads = _GUIDE_THREADS if request.options.guide else None
+            await self._run(job, await asyncio.get_running_loop().run_in_executor(threads, self.planner.plan, request))
         except Exception as error:
             self._emit([(job, report(job, error))])
         finally:

@@ -63,11 +63,12 @@ class Batcher:
         for chunk in chunks:
             chunk.group.owner.ledger.scheduled()
             work.setdefault(chunk.group.owner, []).append(chunk)
-        if copies := [chunk.copy for chunk in chunks if chunk.copy]:
-            self.model.copy_blocks([source for source, _ in copies], [target for _, target in copies])
 
         def compute(jobs: list[Job]) -> Pass[np.ndarray]:
-            return self.model.forward([chunk for job in jobs for chunk in work[job]])
+            batch = [chunk for job in jobs for chunk in work[job]]
+            if copies := [chunk.copy for chunk in batch if chunk.copy]:
+                self.model.copy_blocks([source for source, _ in copies], [target for _, target in copies])
+            return self.model.forward(batch)
 
         def share_out(jobs: list[Job], logits: np.ndarray) -> None:
             for job in jobs:
@@ -105,14 +106,15 @@ class Batcher:
         if steps:
             self.scheduler.extend(group, steps)
             return
-        usage.reused_blocks = max(usage.reused_blocks, group.reused_blocks)
+        # The least, because a later choice also finds what an earlier one has just computed.
+        usage.reused_blocks = min(usage.reused_blocks, group.reused_blocks) if usage.new_blocks else group.reused_blocks
         usage.cached_tokens = usage.reused_blocks * BLOCK_TOKENS
         usage.new_blocks += group.new_blocks
         self.scheduler.remove(group)
         del job.searches[group]
 
     def _report(self, job: Job) -> None:
-        if event := job.ledger.event(ended=not job.searches):
+        if event := job.ledger.progress() if job.searches else job.ledger.ending():
             self._events.append((job.name, event))
         if not job.searches:
             del self._jobs[job.name]

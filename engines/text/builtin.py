@@ -8,6 +8,8 @@ from engines.text.plan import Plan, Planner
 
 
 class BuiltinEngine(TextEngine):
+    ready = True
+
     def __init__(self, planner: Planner, batcher: Batcher, compute: ComputeThread, emit: Emit) -> None:
         super().__init__(planner, emit)
         self.path = batcher.model.path
@@ -22,6 +24,9 @@ class BuiltinEngine(TextEngine):
     @property
     def blocks_in_use(self) -> int:
         return self.batcher.scheduler.pool.in_use
+
+    async def close(self) -> None:
+        pass
 
     async def _run(self, job: str, plan: Plan) -> None:
         self._post(job, plan)

@@ -1,8 +1,8 @@
 """A model's tokenizer and chat template."""
 
-import contextlib
 import re
 from pathlib import Path
+from typing import Any
 
 import transformers
 from tokenizers import decoders
@@ -18,9 +18,11 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 class Vocabulary:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, size: int, chat_template: str | None = None) -> None:
+    def __init__(self, source: Path | str, size: int, chat_template: str | None = None, **where: Any) -> None:
+        """`where` may have a `revision`, and `trust_remote_code`."""
+        where = {"trust_remote_code": False} | where
         self.size = size  # the model's, which may be padded beyond the tokenizer's
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)
         if chat_template is not None:
             self.tokenizer.chat_template = chat_template
         self._backend = self.tokenizer.backend_tokenizer
@@ -30,9 +32,12 @@ class Vocabulary:
         self.special = frozenset(token for token, added in self._added.items() if added.special)
         self.longest_token = max(map(len, self._backend.get_vocab()))
 
-        declared = transformers.GenerationConfig.from_model_config(transformers.AutoConfig.from_pretrained(folder))
-        with contextlib.suppress(OSError):
-            declared = transformers.GenerationConfig.from_pretrained(folder)
+        try:
+            declared = transformers.GenerationConfig.from_pretrained(source, revision=where.get("revision"))
+        except OSError:
+            declared = transformers.GenerationConfig.from_model_config(
+                transformers.AutoConfig.from_pretrained(source, **where)
+            )
         ends = self.tokenizer.eos_token_id if declared.eos_token_id is None else declared.eos_token_id
         self.end_tokens = frozenset(
             token for token in (ends if isinstance(ends, list) else [ends]) if token is not None and token < size

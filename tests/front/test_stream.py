@@ -140,6 +140,16 @@ async def test_an_id_is_held_until_its_end_arrives(server):
         assert word_error_rate([f"{HARBOUR.text} {HARBOUR.text}"], [(await listen(holder)).text]) < 5
 
 
+async def test_an_id_is_held_across_ingresses(server):
+    with server.ingress() as other:
+        async with open_stream(server.url, correlation_id="shared") as holder:
+            await holder.recv()
+            for _ in range(2):  # a refusal must not free it
+                assert (await stream(other, [END], correlation_id="shared")).ending["code"] == "correlation_id_in_use"
+            await holder.send(END)
+            assert (await stream(other, [END], correlation_id="shared")).text == ""
+
+
 async def test_a_vanished_client_frees_its_id_and_its_backlog(server):
     socket = await open_stream(server.url, correlation_id="gone")
     for _ in range(100):

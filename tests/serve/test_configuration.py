@@ -19,7 +19,7 @@ def read(tmp_path, text, encoding="utf-8"):
     return config_file.read(tmp_path / "config.yaml")
 
 
-@pytest.mark.parametrize("path", ["serve_config.yaml", "configs/small.yaml", "load_tests/serve_config.yaml"])
+@pytest.mark.parametrize("path", ["serve_config.yaml", "configs/small.yaml", "configs/laptop.yaml"])
 def test_the_shipped_files_are_valid(path):
     folder(PARAKEET)
     assert config_file.read(ROOT / path)["http_options"] == {"host": "127.0.0.1", "port": 8000}
@@ -53,6 +53,11 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (SMOL, "not a name", "'not a name' is not a folder"),
         (WAV2VEC2, GPT2, "is a gpt2 model"),
         ("engine: auto", "revision: no-such-branch", "no-such-branch"),
+        ("engine: auto", "pool: defualt", "models.llm.pool: there is no pool 'defualt'. Did you mean 'default'?"),
+        ("      workers:", "      pools: {spare: {}}\n      workers:", "pools.spare: no model has this `pool`"),
+        ("engine: auto", "engine: builtin\n          tensor_parallel_size: 2", "needs the vLLM engine"),
+        ("engine: auto", "adapters: {asr: ./missing}", "'asr' names both"),
+        ("engine: auto", "adapters: {sql: ./missing}", "models.llm.adapters.sql.source: there is no folder"),
         ("http_options:", "http_option:", "Did you mean 'http_options'?"),
         ("port: 8000", "port: eighty", "http_options.port"),
         ("    args:", "    arg:", "Did you mean 'args'?"),

@@ -107,6 +107,15 @@ def test_a_clip_that_breaks_the_model_fails_alone(rig):
     assert [type(event) for event in rig.results("before") + rig.results("after")] == [Final, Done] * 2
 
 
+def test_a_fault_in_one_streams_state_fails_it_alone(rig):
+    for job in ("bad", "good"):
+        rig.start(job, Audio(TRAIN), End())
+    rig.engine.poll()
+    rig.engine._streams["bad"]._segmenter.pause = None
+    rig.run()
+    assert [type(event) for event in rig.results("bad") + rig.results("good")] == [Failure, Final, Done]
+
+
 def test_a_live_caller_overtakes_an_upload_in_mid_pass(rig):
     rig.start("upload", Audio(HARBOUR * 3, live=False), End())
     while not rig.engine._bulk.segments:

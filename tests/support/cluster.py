@@ -1,6 +1,7 @@
 """The real thing: `serve run` or `parley serve` in a process of its own, on a private Ray."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -73,7 +74,7 @@ def _heed_interrupts():
 
 
 @contextlib.contextmanager
-def served(config, command=("serve", "run"), haproxy=True, environment=None, wait=True, files=None):
+def served(config, command=("serve", "run"), haproxy=True, environment=None, wait=True, files=None, nodes=None):
     with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as name:  # short, for the sockets below it
         home = Path(name)
         if command == ("serve", "run"):
@@ -81,9 +82,12 @@ def served(config, command=("serve", "run"), haproxy=True, environment=None, wai
         for file, content in {"config.yaml": yaml.safe_dump(config), **(files or {})}.items():
             (home / file).write_text(content)
         variables = os.environ | private_ray(home) | {"RAY_TMPDIR": name} | (environment or {})
+        launcher = [BIN / command[0], *command[1:]]
+        if nodes:
+            launcher = [sys.executable, ROOT / "tests/support/nodes.py", json.dumps(nodes)]
         with (home / "log").open("w") as log:
             process = subprocess.Popen(
-                [BIN / command[0], *command[1:], "config.yaml"],
+                [*launcher, "config.yaml"],
                 cwd=home,
                 env=variables,
                 stdout=log,

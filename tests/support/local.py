@@ -11,6 +11,7 @@ import uvicorn
 
 from app.api import create_app
 from app.settings import Settings
+from deployments.directory import Directory, DirectoryClient
 from deployments.link.client import LinkedBackend
 from deployments.link.server import LinkServer
 from engines.host import Host
@@ -34,6 +35,7 @@ class LocalServer:
         self.args, self.settings = args, Settings.read(args)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.directory = Directory()
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
@@ -54,9 +56,9 @@ class LocalServer:
     @contextlib.contextmanager
     def ingress(self, **args):
         """Another ingress in front of the same worker, perhaps with other settings."""
-        backend = LinkedBackend(LocalWorkers(self.link))
+        backend, ids = LinkedBackend(LocalWorkers(self.link)), self.run(self._join_directory())
         config = uvicorn.Config(
-            create_app(Settings.read(self.args | args), backend), log_level="warning", lifespan="off"
+            create_app(Settings.read(self.args | args), backend, ids), log_level="warning", lifespan="off"
         )
         server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0), backlog=2048)
         serving = asyncio.run_coroutine_threadsafe(server.serve([listener]), self._loop)
@@ -65,11 +67,20 @@ class LocalServer:
         finally:
             server.should_exit = True
             serving.result()
+            self._loop.call_soon_threadsafe(ids.close)
             self.run(backend.close())
+
+    async def _join_directory(self):
+        def call(method, *arguments):
+            answer = self._loop.create_future()
+            answer.set_result(getattr(self.directory, method)(*arguments))
+            return answer
+
+        return DirectoryClient(call)
 
     async def _start_worker(self):
         self.host = Host("cpu", threads=2)
-        await self.host.load(self.settings.specs)
+        await self.host.load(self.settings.specs())
         self.link = LinkServer(self.host, self.settings.limits)
         await self.link.listen("127.0.0.1")
 

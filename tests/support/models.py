@@ -18,6 +18,15 @@ WAV2VEC2 = "facebook/wav2vec2-base-960h"
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 PARAKEET_CTC = "nvidia/parakeet-ctc-0.6b"
 
+VLLM_ON_CPU = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 256,
+    "kv_cache_memory_bytes": 512 << 20,
+    "block_size": 32,
+}
+
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 CLIPS = {clip.path.stem: clip for clip in read_recordings(ROOT / "tests/clips")}

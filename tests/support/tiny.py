@@ -1,20 +1,11 @@
 """Random models, small enough to build in each test run."""
 
-import tokenizers
 import torch
 import transformers
 
+from load_tests.random_models import save_tokenizer
+
 END = 1
-
-
-def save_tokenizer(folder):
-    """One token for each byte, so that most characters outside ASCII take several."""
-    alphabet = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: index for index, name in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    tokenizer.save_pretrained(folder)
 
 
 def save_decoder(folder, family="llama", dtype=torch.float32, **overrides):

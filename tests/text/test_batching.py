@@ -170,6 +170,11 @@ def test_a_cached_prefix_is_not_computed_again(model):
     assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 96)
 
 
+def test_a_choice_that_finds_its_siblings_blocks_is_no_cache_hit(model):
+    rig = Rig(model, blocks=30, step_tokens=64)
+    assert rig.solo(TextRequest("llm", [7] * 200, Options(max_tokens=1, n=2))).usage.cached_tokens == 0
+
+
 def test_the_pool_evicts_the_oldest_prefix_from_its_end():
     pool = BlockPool(3)
     blocks = [pool.allocate() for _ in range(3)]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+from collections import Counter
 
 import pytest
 import pytest_asyncio
@@ -13,12 +14,15 @@ from engines.host import Host
 from engines.text.types import Chat, Guide, Options, TextRequest
 from engines.types import Code, TextModelSpec
 from tests.support.driver import Driver
-from tests.support.models import PROMPTS, SMOL, reference, reference_beams, reference_greedy
+from tests.support.models import PROMPTS, SMOL, VLLM_ON_CPU, reference, reference_beams, reference_greedy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-ENGINES = {"kernels": {}, "torch": {"kernels": False}}
+ENGINES = {"kernels": {}, "torch": {"kernels": False}, "vllm": {"engine": "vllm", "vllm": VLLM_ON_CPU}}
 END = 2
+# Each of these overflows the stack of the process that compiles it.
+CHAINED_SCHEMA = {"$ref": "#/$defs/0", "$defs": {link: {"$ref": f"#/$defs/{link + 1}"} for link in range(6000)}}
+CHAINED_RULES = "start: A0\n" + "".join(f"A{link}: A{link + 1}\n" for link in range(15000)) + 'A15000: "a"'
 FRANCE, STORY = PROMPTS[:2]
 
 
@@ -41,6 +45,14 @@ async def engine(running):
         while running.host.engines["llm"].blocks_in_use:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
     assert not running.strays
+
+
+def refused_with_beams(engine, result, width, option):
+    """What vLLM's few log-probabilities cannot give a beam search must be refused by name, and by that engine only."""
+    if engine.host.engines["llm"].path != "vllm" or width == 1:
+        return False
+    assert result.failure.code == Code.UNSUPPORTED and option in result.failure.message
+    return True
 
 
 def reference_logprobs(tokens):
@@ -139,6 +151,18 @@ async def test_repetition_penalty_equals_transformers(engine):
     assert (await engine.generate(FRANCE, repetition_penalty=1.5)).tokens == [t for t in expected.tolist() if t != END]
 
 
+@pytest.mark.parametrize("rule", ["openai", "tensorrt"])
+async def test_presence_and_frequency_penalties_follow_their_rule(engine, rule):
+    prompt = reference(SMOL)[1].encode("one two one two one two one")
+    result = await engine.generate(prompt, max_tokens=8, presence_penalty=0.7, frequency_penalty=1.1, penalty_rule=rule)
+    tokens = prompt + result.tokens
+    for position, row in enumerate(reference_logprobs(tokens[:-1])[len(prompt) - 1 :], len(prompt)):
+        for token, count in Counter(tokens[0 if rule == "tensorrt" else len(prompt) : position]).items():
+            row[token] -= 0.7 + 1.1 * count
+        assert tokens[position] == row.argmax()
+    assert result.tokens != (await engine.generate(prompt, max_tokens=8)).tokens
+
+
 @pytest.mark.parametrize("width", [1, 3])
 async def test_bad_words_and_bias(engine, width):
     for text in (await engine.generate(FRANCE, max_tokens=8, bad_words=("Paris",), beam_width=width)).texts:
@@ -147,7 +171,7 @@ async def test_bad_words_and_bias(engine, width):
     assert any(text.startswith(" Paris") for text in phrase.texts)
     assert not any("Paris." in text for text in phrase.texts)
     biased = await engine.generate(FRANCE, max_tokens=2, word_bias=((" cheese", 50.0),), beam_width=width)
-    assert biased.texts[0] == " cheese cheese"
+    assert refused_with_beams(engine, biased, width, "embedding_bias_words") or biased.texts[0] == " cheese cheese"
 
 
 async def test_logprobs_equal_transformers(engine):
@@ -223,10 +247,17 @@ async def test_guides_are_followed(engine, options):
     results = await asyncio.gather(
         *(engine.generate(FRANCE, max_tokens=48, guide=guide, **options) for guide in guides)
     )
+    if refused_with_beams(engine, results[0], options.get("beam_width", 1), "guide"):
+        return
     assert all(set(json.loads(text)) == {"city", "big"} for text in results[0].texts)
     assert all(re.fullmatch(r"\d{2}-[a-c]{2}", text) for text in results[1].texts)
     assert set(results[2].texts) <= {"yes!", "no!"} and set(results[3].texts) <= {"up", "down"}
     assert {reason for result in results for reason in result.reasons} == {"stop"}
+
+
+async def test_a_large_guide_is_followed_too(engine):
+    numbers = [str(number) for number in range(1000, 3000, 2)]
+    assert (await engine.generate(FRANCE, guide=Guide("regex", "|".join(numbers)))).text in numbers
 
 
 async def test_a_chat_goes_through_the_template(engine):
@@ -248,6 +279,9 @@ async def test_a_chat_goes_through_the_template(engine):
         ("hi", {"guide": Guide("json_schema", "{")}, Code.INVALID_REQUEST, "guide"),
         ("hi", {"guide": Guide("json_schema", '{"type": "nonsense"}')}, Code.INVALID_REQUEST, "nonsense"),
         ("hi", {"guide": Guide("grammar", "root ::= missing")}, Code.INVALID_REQUEST, "guide"),
+        ("hi", {"guide": Guide("json_schema", json.dumps(CHAINED_SCHEMA))}, Code.INVALID_REQUEST, "too deeply"),
+        ("hi", {"guide": Guide("grammar", CHAINED_RULES)}, Code.INVALID_REQUEST, "guide"),
+        ("hi", {"max_tokens": 1000, "n": 32, "logprobs": 20}, Code.INVALID_REQUEST, "500,000"),
         (Chat([{"role": "user", "content": None}]), {}, Code.INVALID_REQUEST, "template"),
     ],
     ids=lambda value: str(value)[:30],

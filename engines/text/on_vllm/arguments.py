@@ -1,0 +1,69 @@
+"""The arguments that vLLM starts with."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs
+
+from engines.types import SetupError, TextModelSpec, nearest
+
+MOST_LOGPROBS = 64  # twice the widest beam
+# vLLM steps in a process of its own and cannot pause, so this is what bounds the wait of live speech.
+STEP_TOKENS_BESIDE_SPEECH = 1024
+SHARED_MEMORY, SHARED_MEMORY_PER_GPU = Path("/dev/shm"), 512 << 20
+
+_RESERVED = {
+    "model": "use the model's `source`",
+    "revision": "use the model's `revision`",
+    "tensor_parallel_size": "use the model's own `tensor_parallel_size`",
+    "enable_prefix_caching": "use the model's `prefix_cache`",
+    "data_parallel_size": "use `replicas`",
+    "pipeline_parallel_size": "a worker's GPUs are on one node; use `tensor_parallel_size`",
+    "distributed_executor_backend": "vLLM's Ray executor does not run reliably inside Serve",
+    "structured_outputs_config": "guides need the same grammar library on both engines",
+    "logprobs_mode": "beams need the model's own log-probabilities",
+    "skip_tokenizer_init": "guides need the tokenizer",
+}
+
+
+def check(spec: TextModelSpec) -> None:
+    """What can be known before anything loads."""
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    for key in spec.vllm:
+        if key in _RESERVED:
+            raise SetupError(f"Parley sets `vllm.{key}` itself: {_RESERVED[key]}")
+        if key not in known:
+            raise SetupError(f"vLLM has no argument {key!r}; the nearest is {nearest(key, known - _RESERVED.keys())!r}")
+    if spec.tensor_parallel_size > 1:
+        needed, free = spec.tensor_parallel_size * SHARED_MEMORY_PER_GPU, shutil.disk_usage(SHARED_MEMORY).free
+        if free < needed:
+            raise SetupError(
+                f"tensor parallelism over {spec.tensor_parallel_size} GPUs needs {needed >> 20} MiB of shared memory, "
+                f"and {SHARED_MEMORY} has {free >> 20} MiB free (raise Docker's --shm-size, or mount a Memory emptyDir)"
+            )
+
+
+def engine_arguments(
+    spec: TextModelSpec, model: str, beside_speech: bool, memory_share: float | None
+) -> dict[str, Any]:
+    suggested = {
+        "max_model_len": spec.context_length,
+        "max_num_batched_tokens": spec.step_tokens or (STEP_TOKENS_BESIDE_SPEECH if beside_speech else None),
+        "kv_cache_memory_bytes": spec.kv_cache_mb and spec.kv_cache_mb << 20,
+        "gpu_memory_utilization": memory_share,
+        "enable_lora": bool(spec.adapters) or None,
+        "generation_config": "vllm",  # or a model's own file would change the defaults of options
+        "tokenizer_mode": "hf",
+        "disable_log_stats": True,
+    }
+    fixed = {
+        "model": model,
+        "revision": None if Path(model).is_dir() else spec.revision,
+        "tensor_parallel_size": spec.tensor_parallel_size,
+        "distributed_executor_backend": "mp" if spec.tensor_parallel_size > 1 else "uni",
+        "enable_prefix_caching": spec.prefix_cache,
+        "max_logprobs": max(MOST_LOGPROBS, spec.vllm.get("max_logprobs", 0)),
+    }
+    return {key: value for key, value in suggested.items() if value is not None} | spec.vllm | fixed

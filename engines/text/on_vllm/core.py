@@ -1,0 +1,79 @@
+"""Keeps vLLM's engine core running, and finds the request that killed it."""
+
+import asyncio
+import copy
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.config import StructuredOutputsConfig
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from engines.types import Code, ParleyError
+
+logger = logging.getLogger("parley")
+
+
+class Core:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self._starting = asyncio.create_task(asyncio.to_thread(self._start))
+        self._suspects = 0
+        self._no_suspects, self._alone = asyncio.Event(), asyncio.Lock()
+        self._no_suspects.set()
+
+    @property
+    def ready(self) -> bool:
+        """Asking also restarts a core that died while nothing ran. Raises if the restart failed."""
+        if self._starting.done() and (llm := self._starting.result()).errored:
+            logger.error("vLLM's engine core has died, and is being restarted")
+            self._starting = asyncio.create_task(asyncio.to_thread(self._start, llm))
+        return self._starting.done()
+
+    async def alive(self) -> AsyncLLM:
+        while not self.ready:
+            await asyncio.wait([self._starting])
+        return self._starting.result()
+
+    async def run(self, work: Callable[[AsyncLLM], Awaitable[None]]) -> None:
+        """If the core dies under `work`, it gets a second turn with the core to itself, where it must carry on."""
+        llm = await self.alive()
+        while self._suspects:
+            await self._no_suspects.wait()
+            llm = await self.alive()
+        if await _survives(llm, work):
+            return
+        self._suspects += 1
+        self._no_suspects.clear()
+        try:
+            async with self._alone:
+                if not await _survives(await self.alive(), work):
+                    raise ParleyError(Code.INTERNAL, "vLLM's engine core died on this request, even when it ran alone.")
+        finally:
+            self._suspects -= 1
+            if not self._suspects:
+                self._no_suspects.set()
+
+    async def close(self) -> None:
+        (llm,) = await asyncio.gather(self._starting, return_exceptions=True)
+        if not isinstance(llm, BaseException):
+            await asyncio.to_thread(llm.shutdown)
+
+    def _start(self, dead: AsyncLLM | None = None) -> AsyncLLM:
+        """This blocks for as long as the model takes to load, so it runs off the event loop that speech needs."""
+        if dead:
+            dead.shutdown()
+        arguments = copy.deepcopy(self._arguments)  # vLLM writes into the nested ones
+        guides = StructuredOutputsConfig(backend="guidance")
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, structured_outputs_config=guides))
+
+
+async def _survives(llm: AsyncLLM, work: Callable[[AsyncLLM], Awaitable[None]]) -> bool:
+    try:
+        await work(llm)
+    except Exception:
+        if not llm.errored:
+            raise
+        return False
+    return True

@@ -1,0 +1,89 @@
+"""The vLLM engine, behind the same interface as the built-in one."""
+
+import asyncio
+from pathlib import Path
+
+import torch
+from vllm.exceptions import VLLMClientError
+from vllm.lora.request import LoRARequest
+
+from engines import devices, sources
+from engines.interface import Emit
+from engines.text.base import TextEngine
+from engines.text.on_vllm import arguments, parameters
+from engines.text.on_vllm.core import Core
+from engines.text.on_vllm.run import Run
+from engines.text.plan import Plan, Planner
+from engines.text.vocabulary import Vocabulary
+from engines.types import Code, ModelSpec, ParleyError, SetupError, TextModelSpec
+
+
+class VllmEngine(TextEngine):
+    path = "vllm"
+
+    def __init__(self, core: Core, planner: Planner, adapters: dict[str, LoRARequest], emit: Emit) -> None:
+        super().__init__(planner, emit)
+        self.core = core
+        self._adapters = adapters
+        self._runs: set[Run] = set()
+
+    @classmethod
+    async def load(
+        cls, spec: TextModelSpec, device: torch.device, beside_speech: bool, models_left: int, emit: Emit
+    ) -> "VllmEngine":
+        """It takes an equal part of the GPU's free memory with the other `models_left`, itself included."""
+        model = spec.source if spec.fetched_by_vllm else str(await asyncio.to_thread(sources.fetch, spec))
+        share = None
+        if device.type == "cuda" and "gpu_memory_utilization" not in spec.vllm:
+            free, total = torch.cuda.mem_get_info(device)
+            share = devices.text_share(free, total, _weight_bytes(spec, model), models_left)
+        core = Core(arguments.engine_arguments(spec, model, beside_speech, share))
+        try:
+            with sources.reporting(f"Loading {spec.name}"):
+                llm = await core.alive()
+            adapters = {}
+            for number, (name, source) in enumerate(spec.adapters.items(), 1):
+                folder = await asyncio.to_thread(sources.fetch, ModelSpec(name=name, source=source))
+                await llm.add_lora(adapter := LoRARequest(name, number, str(folder)))
+                adapters[name] = adapter
+            config = llm.model_config
+            where = {"revision": config.tokenizer_revision, "trust_remote_code": config.trust_remote_code}
+            vocabulary = Vocabulary(config.tokenizer, config.get_vocab_size(), spec.chat_template, **where)
+        except Exception as error:
+            await core.close()
+            raise SetupError(f"vLLM did not start: {' '.join(str(error).split())[:1000].rstrip('.')}") from error
+        return cls(core, Planner(vocabulary, config.max_model_len), adapters, emit)
+
+    @property
+    def ready(self) -> bool:
+        return self.core.ready
+
+    @property
+    def blocks_in_use(self) -> int:
+        return sum(run.blocks for run in self._runs)
+
+    async def close(self) -> None:
+        await self.core.close()
+
+    async def _run(self, job: str, plan: Plan) -> None:
+        parameters.check(plan)
+        block_tokens = (await self.core.alive()).vllm_config.cache_config.block_size
+        run = Run(plan, self._adapters.get(plan.request.model), block_tokens, lambda event: self._emit([(job, event)]))
+        self._runs.add(run)
+        try:
+            await self.core.run(run.carry_on)
+        except VLLMClientError as error:
+            raise ParleyError(Code.UNSUPPORTED, f"vLLM refused the request: {error}") from None
+        finally:
+            self._runs.remove(run)
+        self._emit([(job, run.ending())])
+
+
+def _weight_bytes(spec: TextModelSpec, model: str) -> int:
+    """On each GPU, or 0 where the files do not tell."""
+    if spec.vllm.keys() & {"quantization", "cpu_offload_gb"} or not Path(model).is_dir():
+        return 0
+    stored = sum(path.stat().st_size for path in Path(model).glob("*.safetensors"))
+    config = sources.read_config(spec)
+    halved = "float32" in (config.get("dtype"), config.get("torch_dtype"))  # vLLM loads those in 16 bits
+    return stored // (2 if halved else 1) // spec.tensor_parallel_size

@@ -1,0 +1,154 @@
+"""One request on vLLM. All its progress is kept here, so it can carry on after the engine core is replaced."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from engines.tasks import together
+from engines.text import sampling
+from engines.text.base import Ledger
+from engines.text.beams import BeamSearch
+from engines.text.choice import Choice
+from engines.text.on_vllm import parameters
+from engines.text.on_vllm.arguments import MOST_LOGPROBS
+from engines.text.plan import Plan
+from engines.text.types import Logprob, Output
+from engines.types import Code, ParleyError
+
+# A beam that takes its parent's likeliest token reads on from its parent's run, at the cost of one decoded token. A
+# new request would compute its whole last block again.
+BEAM_RUN_TOKENS = 8
+
+
+class Step(NamedTuple):
+    token: int
+    logprobs: dict[int, Any]  # vLLM's, of that token and the likeliest ones; empty if none were asked for
+    prompt_logprobs: list[dict[int, Any] | None] | None
+
+
+Steps = AsyncGenerator[Step]
+
+
+class Run:
+    def __init__(
+        self, plan: Plan, adapter: LoRARequest | None, block_tokens: int, send: Callable[[Output], None]
+    ) -> None:
+        self._plan, self._adapter, self._block_tokens, self._send = plan, adapter, block_tokens, send
+        self._ledger = Ledger(plan)
+        self._beams = BeamSearch(plan) if plan.options.beam_width > 1 else None
+        self._choices = [] if self._beams else [Choice(plan, index) for index in range(plan.options.n or 1)]
+
+    @property
+    def blocks(self) -> int:
+        """About how many it holds: vLLM does not say."""
+        prompt = len(self._plan.prompt)
+        replies = self._beams.beams if self._beams else [choice.reply for choice in self._choices]
+        own = (prompt % self._block_tokens + len(reply.tokens) for reply in replies)
+        return prompt // self._block_tokens + sum(tokens // self._block_tokens + 1 for tokens in own)
+
+    async def carry_on(self, llm: AsyncLLM) -> None:
+        self._ledger.scheduled()
+        if self._beams:
+            await self._search(llm, self._beams)
+        else:
+            await together(self._choose(llm, index, choice) for index, choice in enumerate(self._choices))
+
+    def ending(self) -> Output:
+        usage = self._ledger.usage
+        usage.reused_blocks = usage.cached_tokens // self._block_tokens
+        usage.new_blocks = self.blocks - usage.reused_blocks
+        return self._ledger.ending()
+
+    async def _choose(self, llm: AsyncLLM, index: int, choice: Choice) -> None:
+        plan, reply = self._plan, choice.reply
+        while not choice.finished:
+            # A guide's state is lost with the core, so a guided reply is made again, and must come out the same.
+            given, again = ([], reply.tokens[::-1]) if plan.options.guide else (reply.tokens[:], [])
+            async with aclosing(self._steps(llm, given, parameters.for_choice(plan, index, given))) as steps:
+                async for step in steps:
+                    if not again:
+                        self._take(choice, step)
+                    elif again.pop() != step.token:
+                        raise ParleyError(Code.UNAVAILABLE, "vLLM restarted, and this guided reply could not go on.")
+                    if choice.finished:
+                        break
+
+    def _take(self, choice: Choice, step: Step) -> None:
+        plan, reply = self._plan, choice.reply
+        if step.prompt_logprobs:
+            reply.prompt_logprobs = list(map(self._describe, plan.prompt, step.prompt_logprobs))
+        if plan.max_tokens:
+            reply.push(step.token, self._describe(step.token, step.logprobs) if step.logprobs else None)
+        else:
+            reply.finish("length")
+        self._ledger.produced(choice.deltas())
+        if not all(each.finished for each in self._choices) and (event := self._ledger.progress()):
+            self._send(event)
+
+    def _describe(self, token: int, logprobs: dict[int, Any] | None) -> Logprob:
+        piece, wanted = self._plan.vocabulary.piece, self._plan.options.logprobs
+        if not logprobs:
+            return Logprob(token, piece(token), None)
+        others = tuple(Logprob(other, piece(other), value) for other, value in _ranked(logprobs)[:wanted])
+        return Logprob(token, piece(token), logprobs[token].logprob, others)
+
+    async def _search(self, llm: AsyncLLM, search: BeamSearch) -> None:
+        runs: list[Steps | None] = [None] * len(search.beams)
+        try:
+            while not search.finished:
+                likeliest = await together(self._weigh(llm, search, runs, beam) for beam in range(len(runs)))
+                steps = search.advance()
+                self._ledger.produced(search.deltas())
+                parents, runs = runs, [runs[beam] if token == likeliest[beam] else None for beam, token in steps]
+                await _close(run for run in parents if run not in runs)
+        finally:
+            await _close(runs)
+
+    async def _weigh(self, llm: AsyncLLM, search: BeamSearch, runs: list[Steps | None], beam: int) -> int:
+        """Offer one beam's candidates to the search. Returns the token that its run goes on with."""
+        plan, tokens, width = self._plan, search.beams[beam].tokens, self._plan.options.beam_width
+        forbidden, ahead = set(sampling.forbidden(plan, tokens)), min(BEAM_RUN_TOKENS, plan.max_tokens - len(tokens))
+
+        async def start(logprobs: int) -> Step:
+            await _close([runs[beam]])
+            runs[beam] = run = self._steps(llm, tokens, parameters.for_beam(plan, ahead, logprobs))
+            return await anext(run)
+
+        run = runs[beam]
+        inherited = await anext(run, None) if run else None
+        step = inherited or await start(2 * width)
+        if len(step.logprobs.keys() - forbidden) <= width:  # rare: bad words took half of the candidates
+            step = await start(MOST_LOGPROBS)
+        search.offer(beam, [pair for pair in _ranked(step.logprobs) if pair[0] not in forbidden][: search.candidates])
+        return step.token
+
+    async def _steps(self, llm: AsyncLLM, generated: list[int], wanted: SamplingParams) -> Steps:
+        """Closing it aborts the request."""
+        prompt, first = tokens_input(self._plan.prompt + generated), True
+        async with aclosing(llm.generate(prompt, wanted, uuid.uuid4().hex, lora_request=self._adapter)) as outputs:
+            async for output in outputs:
+                (completion,) = output.outputs
+                gave_nothing = output.finished and first and not completion.token_ids
+                if gave_nothing or completion.finish_reason not in (None, "stop", "length"):
+                    raise ParleyError(Code.INTERNAL, f"vLLM ended the request with {completion.finish_reason!r}.")
+                if not generated and not self._ledger.usage.first_token_ns:
+                    self._ledger.usage.cached_tokens = output.num_cached_tokens or 0
+                for position, token in enumerate(completion.token_ids):
+                    logprobs = completion.logprobs[position] if completion.logprobs else {}
+                    yield Step(token, logprobs, output.prompt_logprobs if first else None)
+                    first = False
+
+
+def _ranked(logprobs: dict[int, Any]) -> list[tuple[int, float]]:
+    return sorted(((token, entry.logprob) for token, entry in logprobs.items()), key=lambda pair: (-pair[1], pair[0]))
+
+
+async def _close(runs: Iterable[Steps | None]) -> None:
+    await asyncio.gather(*(run.aclose() for run in runs if run), return_exceptions=True)

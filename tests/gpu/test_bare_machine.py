@@ -1,0 +1,24 @@
+"""The GPU checks must run where there is only torch, transformers and numpy."""
+
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+
+BARE = """
+import runpy, sys
+for name in "ray fastapi pydantic msgspec numba llguidance librosa soundfile silero_vad pytest".split():
+    sys.modules[name] = None
+import tests.gpu.test_half_precision
+sys.argv = ["gpu", "--rehearse"]
+runpy.run_module("load_tests.gpu", run_name="__main__")
+"""
+
+
+class BareMachine(unittest.TestCase):
+    def test_the_benchmark_runs_without_parleys_other_dependencies(self):
+        result = subprocess.run(
+            [sys.executable, "-c", BARE], cwd=Path(__file__).parents[2], capture_output=True, text=True
+        )
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertEqual(result.stdout.count("ratio"), 2)

@@ -1,0 +1,67 @@
+import asyncio
+
+import pytest
+
+from deployments import directory
+from deployments.directory import Directory, DirectoryClient
+from engines.types import ParleyError
+
+KEY = "asr", "call-1"
+
+
+class Place:
+    """Where the directory lives, if it does."""
+
+    def __init__(self):
+        self.directory = Directory()
+
+    def __call__(self, method, *arguments):
+        answer = asyncio.get_running_loop().create_future()
+        answer.set_result(getattr(self.directory, method)(*arguments))
+        return answer
+
+
+@pytest.fixture
+async def ingresses(monkeypatch):
+    for name, seconds in {"BEAT": 0.01, "GATHERING": 0.2, "SILENT": 0.5, "RECHECK": 0.01}.items():
+        monkeypatch.setattr(directory, f"{name}_SECONDS", seconds)
+    place = Place()
+    first, second = DirectoryClient(place), DirectoryClient(place)
+    assert await first.claim(KEY)
+    yield place, first, second
+    first.close()
+    second.close()
+
+
+async def test_an_id_has_one_holder_and_is_scoped_to_its_model(ingresses):
+    _, first, second = ingresses
+    assert not await second.claim(KEY) and await second.claim(("other", KEY[1]))
+    first.release(KEY)
+    assert await second.claim(KEY)
+
+
+async def test_a_new_directory_is_rebuilt_before_it_answers(ingresses):
+    place, _, second = ingresses
+    place.directory = Directory()
+    assert not await second.claim(KEY)
+
+
+async def test_a_dead_ingresss_ids_come_free(ingresses):
+    _, first, second = ingresses
+    first.close()
+    async with asyncio.timeout(30):
+        while not await second.claim(KEY):
+            pass
+
+
+async def test_without_a_directory_a_start_is_refused_and_a_lost_release_is_made_good(ingresses, monkeypatch):
+    place, first, second = ingresses
+    monkeypatch.setattr(directory, "PATIENCE_SECONDS", 0.2)
+    unreachable, place.directory = place.directory, None
+    first.release(KEY)
+    with pytest.raises(ParleyError, match="does not answer"):
+        await second.claim(KEY)
+    monkeypatch.setattr(directory, "PATIENCE_SECONDS", 30)
+    place.directory = unreachable
+    await asyncio.sleep(0.05)
+    assert await second.claim(KEY)

@@ -1,0 +1,157 @@
+"""What only the vLLM engine has. The rest is in the conformance suite."""
+
+import asyncio
+import json
+
+import pytest
+import pytest_asyncio
+import safetensors.torch
+import torch
+import transformers
+
+from engines.host import Host
+from engines.text.types import Guide, Options, TextRequest
+from engines.types import Code, SetupError, TextModelSpec
+from tests.support.driver import Driver
+from tests.support.models import VLLM_ON_CPU
+from tests.vllm.poison import MARK
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_model, tmp_path_factory):
+    """A random LoRA, and the model with it merged in."""
+    folder, merged = tmp_path_factory.mktemp("adapter"), transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    tensors = {}
+    for name, module in merged.requires_grad_(False).named_modules():
+        if name.endswith("down_proj"):
+            down, up = 0.3 * torch.randn(8, module.in_features), 0.3 * torch.randn(module.out_features, 8)
+            tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+            module.weight += up @ down
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["down_proj"]}))
+    return folder, merged
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def engine(tiny_model, adapter):
+    """vLLM as `llm`, and the built-in engine on the same weights as `builtin`."""
+    host, arguments = Host("cpu", threads=2), VLLM_ON_CPU | {"logits_processors": ["tests.vllm.poison:Poison"]}
+    adapters = {"tuned": str(adapter[0])}
+    await host.load(
+        [
+            TextModelSpec(name="llm", source=str(tiny_model), engine="vllm", vllm=arguments, adapters=adapters),
+            TextModelSpec(name="builtin", source=str(tiny_model)),
+        ]
+    )
+    assert host.engines["llm"].path == "vllm"
+    yield (driver := Driver(host))
+    assert not driver.strays
+    await host.close()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beam_width": 32},
+        {"beam_width": 5, "stop": ("a", "e"), "distinct": True, "length_penalty": 1.0, "early_stopping": False},
+        {"beam_width": 4, "diversity_rate": 0.5, "min_tokens": 3},
+        {"beam_width": 2, "bad_words": tuple(map(chr, range(33, 127)))},
+    ],
+    ids=lambda options: str(options)[:40],
+)
+async def test_beams_equal_the_built_in_engines(engine, options):
+    ours, theirs = [
+        await engine.generate("hello", model=model, max_tokens=12, **options) for model in ("builtin", "llm")
+    ]
+    assert (theirs.token_lists, theirs.texts, theirs.reasons) == (ours.token_lists, ours.texts, ours.reasons)
+
+
+async def test_a_search_asks_only_for_what_it_needs(engine, monkeypatch):
+    llm, asked = await engine.host.engines["llm"].core.alive(), []
+    generate = llm.generate
+
+    def watched(prompt, parameters, *rest, **more):
+        asked.append((parameters.logprobs, parameters.detokenize))
+        return generate(prompt, parameters, *rest, **more)
+
+    monkeypatch.setattr(llm, "generate", watched)
+    await engine.generate("hello", max_tokens=12, beam_width=5, ignore_eos=True)
+    assert set(asked) == {(10, False)} and len(asked) < 1 + 5 * 11
+
+
+async def test_an_adapter_answers_as_a_model_of_its_own(engine, adapter):
+    prompt, options = [5, 6, 7], {"max_tokens": 8, "ignore_eos": True}
+    tuned, base, plain = await asyncio.gather(
+        *(engine.generate(prompt, model=model, **options) for model in ("tuned", "llm", "builtin"))
+    )
+    merged = adapter[1].generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=None)[0, 3:].tolist()
+    assert tuned.tokens == merged != base.tokens == plain.tokens
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"beam_width": 2, "repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"temperature": 3.0}, "temperature"),
+        ({"bad_words": tuple(map(str, range(200)))}, "bad_words"),
+        ({"guide": Guide("regex", "a+"), "end_id": 5}, "end_id"),
+        ({"penalty_rule": "tensorrt", "presence_penalty": 1, "repetition_penalty": 2}, "presence_penalty"),
+    ],
+)
+async def test_what_vllm_cannot_do_is_refused_by_name(engine, options, name):
+    failure = (await engine.generate("hello", **options)).failure
+    assert failure.code == Code.UNSUPPORTED and name in failure.message
+
+
+@pytest.mark.parametrize("width", [1, 4])
+async def test_cancelling_aborts(engine, width):
+    vllm = engine.host.engines["llm"]
+    unfinished = (await vllm.core.alive()).output_processor.get_num_unfinished_requests
+    job, _ = engine.start(TextRequest("llm", "a", Options(max_tokens=500, ignore_eos=True, beam_width=width)))
+    async with asyncio.timeout(60):
+        while not unfinished():  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+    vllm.cancel(job)
+    await engine.generate("b", max_tokens=3)
+    assert (unfinished(), vllm.blocks_in_use) == (0, 0)
+
+
+async def test_the_request_that_kills_the_core_gets_the_error_and_its_batch_mates_their_results(engine):
+    mates = [
+        {"stream": True, "ignore_eos": True},
+        {"beam_width": 3, "ignore_eos": True},
+        {"stream": True, "guide": Guide("regex", "[a-z]{200}"), "temperature": 1.0, "seed": 1},
+    ]
+    expected = [(await engine.generate("hello", max_tokens=60, **options)).texts for options in mates]
+    running = asyncio.gather(*(engine.generate("hello", max_tokens=60, **options) for options in mates))
+    before = await engine.host.engines["llm"].core.alive()
+    await engine.generate("warm", max_tokens=5, ignore_eos=True)  # by now the others are under way
+    killer = asyncio.create_task(engine.generate([MARK], ignore_eos=True))
+    async with asyncio.timeout(120):
+        while "llm" in engine.host.check_health():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+    assert not running.done() and (await engine.generate("hello", model="builtin")).tokens
+    late = await engine.generate("hello", max_tokens=60, **mates[0])
+
+    assert [result.texts for result in (*await running, late)] == [*expected, expected[0]]
+    assert (await killer).failure.code == Code.INTERNAL and "ran alone" in (await killer).failure.message
+    assert before.errored and "llm" in engine.host.check_health()
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"vllm": {"max_num_seq": 4}}, "the nearest is 'max_num_seqs'"),
+        ({"vllm": {"distributed_executor_backend": "ray"}}, "Parley sets `vllm.distributed_executor_backend` itself"),
+        ({"vllm": {"dtype": "float99"}}, "float99"),
+        ({"tensor_parallel_size": 1 << 20}, "MiB of shared memory"),
+    ],
+)
+async def test_vllms_arguments_are_checked_at_the_start(tiny_model, spec, message):
+    host = Host("cpu", threads=1)
+    with pytest.raises(SetupError, match=r"models\.llm cannot be served") as caught:
+        await host.load([TextModelSpec(name="llm", source=str(tiny_model), engine="vllm", **spec)])
+    assert message in str(caught.value)
+    await host.close()
