@@ -34,4 +34,5 @@ applications:
           aliases: [ensemble, tensorrt_llm_bls]
           exclude_input_in_output: true
           context_length: 4096
+          vllm: {max_num_seqs: 512}  # each beam is one
           defaults: {beam_width: 10, distinct: true, max_tokens: 20}

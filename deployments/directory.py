@@ -32,9 +32,12 @@ class Directory:
 
     def beat(self, ingress: str) -> bool:
         """False if the directory does not know this ingress, which must then `report`."""
+        now = time.monotonic()
+        if now - max(self._heard.values(), default=now) > SILENT_SECONDS / 2:  # all silent: the stall was ours
+            self._heard = dict.fromkeys(self._heard, now)
         if ingress in self._heard:
-            self._heard[ingress] = time.monotonic()
-        for silent in [name for name, heard in self._heard.items() if time.monotonic() - heard > SILENT_SECONDS]:
+            self._heard[ingress] = now
+        for silent in [name for name, heard in self._heard.items() if now - heard > SILENT_SECONDS]:
             del self._heard[silent]
             self._forget(silent)
         return ingress in self._heard
@@ -63,20 +66,18 @@ class DirectoryClient:
         """`call(method, *arguments)` sends at once, and its result may be awaited or dropped."""
         self._call, self._name = call, secrets.token_hex(8)
         self._held: set[Key] = set()
-        self._in_step = False
+        self._in_step, self._reports = False, 0
         self._beating = asyncio.create_task(self._beat())
 
     async def claim(self, key: Key) -> bool:
         rechecks = RECHECKS
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
-                while not (granted := await self._ask("claim", key)) and (granted is None or rechecks):
+                while not (granted := await self._claim_once(key)) and (granted is None or rechecks):
                     rechecks -= granted is not None
                     await asyncio.sleep(RECHECK_SECONDS)
         except TimeoutError:
             raise ParleyError(Code.UNAVAILABLE, "The directory of correlation IDs does not answer.") from None
-        if granted:
-            self._held.add(key)
         return bool(granted)
 
     def release(self, key: Key) -> None:
@@ -87,6 +88,15 @@ class DirectoryClient:
 
     def close(self) -> None:
         self._beating.cancel()
+
+    async def _claim_once(self, key: Key) -> bool | None:
+        reports = self._reports
+        granted = await self._ask("claim", key)
+        if reports != self._reports:  # a report that lacked the key went out meanwhile, and undid the grant
+            return None
+        if granted:
+            self._held.add(key)
+        return granted
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
         try:
@@ -100,6 +110,6 @@ class DirectoryClient:
     async def _beat(self) -> None:
         while True:
             if not await self._ask("beat") or not self._in_step:
-                self._in_step = True
+                self._in_step, self._reports = True, self._reports + 1
                 await self._ask("report", list(self._held))
             await asyncio.sleep(BEAT_SECONDS)

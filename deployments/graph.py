@@ -50,7 +50,8 @@ def _worker(settings: Settings, name: str, placement: Placement, jobs: int) -> s
         Worker,
         name="Worker" if name == DEFAULT_POOL else f"Worker-{name}",
         num_replicas=pool.replicas,
-        ray_actor_options={"num_cpus": 0, "num_gpus": placement.gpus, **kind},  # one actor, so one node
+        # One actor, so its GPUs are on one node.
+        ray_actor_options={"num_cpus": 0, "num_gpus": placement.gpus, **kind},
         max_ongoing_requests=jobs + SPARE_CALLS,
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},  # it would cost more than the lease that it records

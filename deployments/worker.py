@@ -18,6 +18,7 @@ from engines.types import Failure, Task, WorkerStatus
 
 class Worker:
     async def __init__(self, settings: Settings, pool: str, placement: Placement) -> None:  # type: ignore[misc]
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         # Imported here, so that only workers load torch.
         from deployments.link.server import LinkServer
         from engines import devices

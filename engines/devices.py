@@ -1,6 +1,8 @@
 """Choosing a worker's device, and dividing a GPU's memory."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -38,6 +40,18 @@ def half_precision(stored: torch.dtype | None) -> torch.dtype:
     if stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float16
+
+
+@contextmanager
+def keeping_reserve(device: torch.device) -> Iterator[None]:
+    """Occupy the memory that torch has kept from speech's largest pass, or a model that loads now would move into it."""
+    held = []
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        torch.cuda.empty_cache()
+        held.append(torch.empty(spare, dtype=torch.uint8, device=device))
+    yield
+    held.clear()
 
 
 def text_share(free: int, total: int, weights: int, models: int) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import transformers
 
-from engines import kernels, sources
+from engines import devices, kernels, sources
 from engines.compute import ComputeThread
 from engines.interface import Emit, Engine, Event
 from engines.speech.engine import SpeechEngine
@@ -81,6 +81,8 @@ class Host:
     def _uses_vllm(self, spec: TextModelSpec) -> bool:
         installed = importlib.util.find_spec("vllm") is not None
         if not spec.needs_vllm and not (spec.engine == "auto" and installed and self.device.type == "cuda"):
+            if spec.vllm:
+                logger.warning("%s runs on the built-in engine, so its `vllm` arguments have no effect", spec.name)
             return False
         with self._naming(spec):
             if not installed:
@@ -110,7 +112,8 @@ class Host:
         folder = sources.fetch(spec)
         with sources.reporting(f"Loading {spec.name}"):
             if isinstance(spec, TextModelSpec):
-                return load_text_engine(spec, folder, self.device, use_kernels, self._compute, self._emit)
+                with devices.keeping_reserve(self.device):
+                    return load_text_engine(spec, folder, self.device, use_kernels, self._compute, self._emit)
             return load_speech_engine(folder, self.device, use_kernels, self._compute, self._emit)
 
     def _start_kernels(self, spec: ModelSpec) -> bool:

@@ -84,14 +84,12 @@ class TextModelSpec(ModelSpec):
 
     @property
     def needs_vllm(self) -> bool:
-        return self.engine == "vllm" or self.tensor_parallel_size > 1 or bool(self.adapters) or "://" in self.source
+        return self.engine == "vllm" or self.tensor_parallel_size > 1 or bool(self.adapters) or self.fetched_by_vllm
 
     @property
     def fetched_by_vllm(self) -> bool:
         """Its files are in an object store, or are not the usual ones."""
-        return "://" in self.source or (
-            self.needs_vllm and bool(self.vllm.keys() & {"load_format", "trust_remote_code"})
-        )
+        return "://" in self.source or bool(self.vllm.keys() & {"load_format", "trust_remote_code"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,7 +14,7 @@ from engines.speech.audio import RATE
 from engines.speech.types import Word
 
 # How much audio shares a pass. A CPU is at its full rate by then, and a longer pass would only delay its first results.
-PASS_SECONDS = {"cpu": 12.0, "cuda": 600.0}
+PASS_SECONDS = {"cpu": 12.0, "cuda": 300.0}
 
 
 class Recogniser(Protocol):

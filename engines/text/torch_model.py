@@ -37,7 +37,11 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, seen: t
     """Over [sequence, head, position, size], where `seen` says which keys each query may look at."""
     scale, cap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
     if cap is None and sinks is None:
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)
+        # Heads that share keys go in as more queries: with a mask, `enable_gqa` can rule out CUDA's frugal kernels.
+        sharing = query.shape[1] // key.shape[1]
+        folded, seen = query.unflatten(1, (-1, sharing)).flatten(2, 3), seen.repeat(1, 1, sharing, 1)
+        mixed = torch.nn.functional.scaled_dot_product_attention(folded, key, value, seen, scale=scale)
+        return mixed.unflatten(2, (sharing, -1)).flatten(1, 2)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     scores = (query @ key.mT).float() * scale
     scores = (scores if cap is None else torch.tanh(scores / cap) * cap).masked_fill(~seen, -torch.inf)

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -65,3 +66,9 @@ async def test_without_a_directory_a_start_is_refused_and_a_lost_release_is_made
     place.directory = unreachable
     await asyncio.sleep(0.05)
     assert await second.claim(KEY)
+
+
+async def test_a_stall_of_the_directory_itself_frees_nothing(ingresses):
+    _, _, second = ingresses
+    time.sleep(0.7)  # noqa: ASYNC251
+    assert not await second.claim(KEY)

@@ -121,6 +121,7 @@ async def test_cancelling_aborts(engine, width):
 async def test_the_request_that_kills_the_core_gets_the_error_and_its_batch_mates_their_results(engine):
     mates = [
         {"stream": True, "ignore_eos": True},
+        {"stream": True, "ignore_eos": True, "temperature": 1.0, "seed": 2, "frequency_penalty": 1.0},
         {"beam_width": 3, "ignore_eos": True},
         {"stream": True, "guide": Guide("regex", "[a-z]{200}"), "temperature": 1.0, "seed": 1},
     ]

@@ -1,6 +1,7 @@
 """The arguments that vLLM starts with."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from vllm import AsyncEngineArgs
 
 from engines.types import SetupError, TextModelSpec, nearest
 
+ADAPTERS_PER_BATCH = 8
 MOST_LOGPROBS = 64  # twice the widest beam
 # vLLM steps in a process of its own and cannot pause, so this is what bounds the wait of live speech.
 STEP_TOKENS_BESIDE_SPEECH = 1024
@@ -45,15 +47,30 @@ def check(spec: TextModelSpec) -> None:
             )
 
 
-def engine_arguments(
-    spec: TextModelSpec, model: str, beside_speech: bool, memory_share: float | None
-) -> dict[str, Any]:
+def for_adapters(folders: list[Path]) -> dict[str, Any]:
+    if not folders:
+        return {}
+    rank = max(json.loads((folder / "adapter_config.json").read_bytes())["r"] for folder in folders)
+    # One slot more than is needed: on a CPU, vLLM gives a request without an adapter whatever is in the last one.
+    slots = min(len(folders), ADAPTERS_PER_BATCH) + 1
+    return {
+        "enable_lora": True,
+        "max_loras": slots,
+        "max_cpu_loras": max(slots, len(folders)),
+        "max_lora_rank": max(8, 1 << (rank - 1).bit_length()),
+    }
+
+
+def for_gpu(memory_share: float) -> dict[str, Any]:
+    return {"gpu_memory_utilization": memory_share, "max_model_len": -1}  # -1: the longest context that fits
+
+
+def engine_arguments(spec: TextModelSpec, model: str, beside_speech: bool, derived: dict[str, Any]) -> dict[str, Any]:
+    """The model's settings win over `derived`, and its `vllm` over both."""
     suggested = {
         "max_model_len": spec.context_length,
         "max_num_batched_tokens": spec.step_tokens or (STEP_TOKENS_BESIDE_SPEECH if beside_speech else None),
         "kv_cache_memory_bytes": spec.kv_cache_mb and spec.kv_cache_mb << 20,
-        "gpu_memory_utilization": memory_share,
-        "enable_lora": bool(spec.adapters) or None,
         "generation_config": "vllm",  # or a model's own file would change the defaults of options
         "tokenizer_mode": "hf",
         "disable_log_stats": True,
@@ -66,4 +83,4 @@ def engine_arguments(
         "enable_prefix_caching": spec.prefix_cache,
         "max_logprobs": max(MOST_LOGPROBS, spec.vllm.get("max_logprobs", 0)),
     }
-    return {key: value for key, value in suggested.items() if value is not None} | spec.vllm | fixed
+    return derived | {key: value for key, value in suggested.items() if value is not None} | spec.vllm | fixed

@@ -4,10 +4,13 @@ import asyncio
 import copy
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
+import psutil
 from vllm import AsyncEngineArgs
 from vllm.config import StructuredOutputsConfig
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from engines.types import Code, ParleyError
@@ -18,6 +21,7 @@ logger = logging.getLogger("parley")
 class Core:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
+        self._ranks: list[psutil.Process] = []
         self._starting = asyncio.create_task(asyncio.to_thread(self._start))
         self._suspects = 0
         self._no_suspects, self._alone = asyncio.Event(), asyncio.Lock()
@@ -64,9 +68,17 @@ class Core:
         """This blocks for as long as the model takes to load, so it runs off the event loop that speech needs."""
         if dead:
             dead.shutdown()
+            for rank in self._ranks:  # a core that was killed leaves them behind, holding their GPUs
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
+            psutil.wait_procs(self._ranks, timeout=10)
         arguments = copy.deepcopy(self._arguments)  # vLLM writes into the nested ones
-        guides = StructuredOutputsConfig(backend="guidance")
-        return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, structured_outputs_config=guides))
+        engine = AsyncEngineArgs(**arguments, structured_outputs_config=StructuredOutputsConfig(backend="guidance"))
+        # With this context it sizes its batches for the GPU, as its own server does.
+        llm = AsyncLLM.from_engine_args(engine, usage_context=UsageContext.OPENAI_API_SERVER)
+        cores = llm.engine_core.resources.engine_manager.processes
+        self._ranks = [rank for core in cores for rank in psutil.Process(core.pid).children(recursive=True)]
+        return llm
 
 
 async def _survives(llm: AsyncLLM, work: Callable[[AsyncLLM], Awaitable[None]]) -> bool:

@@ -33,25 +33,34 @@ class VllmEngine(TextEngine):
     ) -> "VllmEngine":
         """It takes an equal part of the GPU's free memory with the other `models_left`, itself included."""
         model = spec.source if spec.fetched_by_vllm else str(await asyncio.to_thread(sources.fetch, spec))
-        share = None
-        if device.type == "cuda" and "gpu_memory_utilization" not in spec.vllm:
+        adapters, folders = {}, []
+        for number, (name, source) in enumerate(spec.adapters.items(), 1):
+            folders.append(await asyncio.to_thread(sources.fetch, ModelSpec(name=name, source=source)))
+            adapters[name] = LoRARequest(name, number, str(folders[-1]))
+        derived, figures = arguments.for_adapters(folders), ""
+        if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            share = devices.text_share(free, total, _weight_bytes(spec, model), models_left)
-        core = Core(arguments.engine_arguments(spec, model, beside_speech, share))
+            share = spec.vllm.get("gpu_memory_utilization")
+            share = share or devices.text_share(free, total, _weight_bytes(spec, model), models_left)
+            derived |= arguments.for_gpu(share)
+            figures = (
+                f" with {share * total / devices.GIB:.1f} GiB of the GPU's {total / devices.GIB:.1f} GiB "
+                "(if the log says that is too little, lower `context_length` or raise `tensor_parallel_size`)"
+            )
+        core = Core(arguments.engine_arguments(spec, model, beside_speech, derived))
         try:
             with sources.reporting(f"Loading {spec.name}"):
                 llm = await core.alive()
-            adapters = {}
-            for number, (name, source) in enumerate(spec.adapters.items(), 1):
-                folder = await asyncio.to_thread(sources.fetch, ModelSpec(name=name, source=source))
-                await llm.add_lora(adapter := LoRARequest(name, number, str(folder)))
-                adapters[name] = adapter
+            for adapter in adapters.values():
+                await llm.add_lora(adapter)
             config = llm.model_config
             where = {"revision": config.tokenizer_revision, "trust_remote_code": config.trust_remote_code}
             vocabulary = Vocabulary(config.tokenizer, config.get_vocab_size(), spec.chat_template, **where)
         except Exception as error:
             await core.close()
-            raise SetupError(f"vLLM did not start: {' '.join(str(error).split())[:1000].rstrip('.')}") from error
+            raise SetupError(
+                f"vLLM did not start{figures}: {' '.join(str(error).split())[:1000].rstrip('.')}"
+            ) from error
         return cls(core, Planner(vocabulary, config.max_model_len), adapters, emit)
 
     @property
@@ -83,7 +92,7 @@ def _weight_bytes(spec: TextModelSpec, model: str) -> int:
     """On each GPU, or 0 where the files do not tell."""
     if spec.vllm.keys() & {"quantization", "cpu_offload_gb"} or not Path(model).is_dir():
         return 0
-    stored = sum(path.stat().st_size for path in Path(model).glob("*.safetensors"))
+    stored = sum(path.stat().st_size for path in Path(model).glob("model*.safetensors"))  # not Mistral's second copy
     config = sources.read_config(spec)
     halved = "float32" in (config.get("dtype"), config.get("torch_dtype"))  # vLLM loads those in 16 bits
     return stored // (2 if halved else 1) // spec.tensor_parallel_size

@@ -62,7 +62,7 @@ def for_choice(plan: Plan, index: int, generated: list[int]) -> SamplingParams:
     parameters = SamplingParams(
         max_tokens=max_tokens,
         min_tokens=min(max_tokens, max(0, options.min_tokens - len(generated))) if plan.end_tokens else 0,
-        temperature=options.temperature,
+        temperature=options.temperature if options.temperature >= sampling.COLDEST else 0,
         top_k=options.top_k,
         top_p=options.top_p,
         min_p=options.min_p,

@@ -44,6 +44,8 @@ class Run:
         self._ledger = Ledger(plan)
         self._beams = BeamSearch(plan) if plan.options.beam_width > 1 else None
         self._choices = [] if self._beams else [Choice(plan, index) for index in range(plan.options.n or 1)]
+        # How many of each choice's tokens are part of the prompt that vLLM gets. A guide must see them all made.
+        self._starts = [0 if plan.options.guide else len(choice.reply.tokens) for choice in self._choices]
 
     @property
     def blocks(self) -> int:
@@ -58,7 +60,7 @@ class Run:
         if self._beams:
             await self._search(llm, self._beams)
         else:
-            await together(self._choose(llm, index, choice) for index, choice in enumerate(self._choices))
+            await together(self._choose(llm, index) for index in range(len(self._choices)))
 
     def ending(self) -> Output:
         usage = self._ledger.usage
@@ -66,19 +68,31 @@ class Run:
         usage.new_blocks = self.blocks - usage.reused_blocks
         return self._ledger.ending()
 
-    async def _choose(self, llm: AsyncLLM, index: int, choice: Choice) -> None:
-        plan, reply = self._plan, choice.reply
-        while not choice.finished:
-            # A guide's state is lost with the core, so a guided reply is made again, and must come out the same.
-            given, again = ([], reply.tokens[::-1]) if plan.options.guide else (reply.tokens[:], [])
+    async def _choose(self, llm: AsyncLLM, index: int) -> None:
+        """After a restart the same request is made again, so that its seed, penalties and guide take the same course."""
+        plan = self._plan
+        while not (choice := self._choices[index]).finished:
+            tokens, start = choice.reply.tokens, self._starts[index]
+            given, again = tokens[:start], tokens[start:][::-1]
             async with aclosing(self._steps(llm, given, parameters.for_choice(plan, index, given))) as steps:
                 async for step in steps:
                     if not again:
                         self._take(choice, step)
-                    elif again.pop() != step.token:
-                        raise ParleyError(Code.UNAVAILABLE, "vLLM restarted, and this guided reply could not go on.")
+                    elif again.pop() != step.token:  # rounding differs between batches
+                        self._diverged(index)
+                        break
                     if choice.finished:
                         break
+                else:
+                    self._starts[index] = len(tokens)
+
+    def _diverged(self, index: int) -> None:
+        if not self._plan.options.guide:
+            self._starts[index] = len(self._choices[index].reply.tokens)
+        elif self._plan.request.stream or self._plan.request.generated:
+            raise ParleyError(Code.UNAVAILABLE, "vLLM restarted, and this guided reply could not go on.")
+        else:
+            self._choices[index] = Choice(self._plan, index)
 
     def _take(self, choice: Choice, step: Step) -> None:
         plan, reply = self._plan, choice.reply

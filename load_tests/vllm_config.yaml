@@ -1,0 +1,37 @@
+# For load_tests.against_vllm on a CPU: the same arguments as docs/performance.md gives vLLM's own server.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+controller_options:
+  runtime_env:
+    env_vars: &proxy
+      # HAProxy mode needs Linux. Without these lines, Serve's default proxy is used.
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"  # or a reload would cut calls after two minutes
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
+      # While it splices, HAProxy misses that a waiting client has left. This is the only way into its global section.
+      RAY_SERVE_HAPROXY_LOG_TARGET: "127.0.0.1:514 local0 info\n nosplice #"
+
+applications:
+  - name: parley
+    import_path: parley.serve:build
+    runtime_env:
+      env_vars: *proxy
+    args:
+      workers:
+        replicas: 1
+        device: auto
+      models:
+        llm:
+          task: generate
+          source: HuggingFaceTB/SmolLM2-135M-Instruct
+          aliases: [ensemble, tensorrt_llm_bls]
+          engine: vllm
+          quantization: none
+          exclude_input_in_output: true
+          context_length: 1024
+          step_tokens: 256
+          kv_cache_mb: 512
+          vllm: {dtype: float32, enforce_eager: true, max_num_seqs: 32, block_size: 32}
