@@ -23,14 +23,17 @@ def check_version(model: str, version: str | None) -> None:
         raise ParleyError(Code.UNKNOWN_MODEL, f"Request for unknown model: {model!r} has no version {shown(version)}.")
 
 
+async def answering(backend: Backend) -> set[str]:
+    return {name for worker in await backend.status() for name in worker.models}
+
+
 def routes(settings: Settings, backend: Backend) -> APIRouter:
     router = APIRouter(tags=["Health"])
     not_ready: dict[int | str, dict[str, str]] = {400: {"description": "Not ready"}}  # 400 is KServe's choice
     unknown: dict[int | str, dict[str, str]] = {404: {"description": "No such model"}}
 
     async def readiness(*models: str) -> Response:
-        answering = {name for worker in await backend.status() for name in worker.models}
-        return Response(status_code=200 if answering.issuperset(models) else 400)
+        return Response(status_code=200 if (await answering(backend)).issuperset(models) else 400)
 
     @router.get("/v2/health/live", response_class=Response)
     async def live() -> Response:

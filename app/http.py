@@ -1,6 +1,7 @@
 """What the HTTP protocols share: reading a body, and relaying a reply until it ends or its client leaves."""
 
 import asyncio
+import zlib
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from app.options import MOST_KEYS, invalid
 from app.settings import Limits
+from app.validation import shown
 from engines.types import Code, Failure, ParleyError
 
 STATUS = {
@@ -20,8 +22,10 @@ STATUS = {
     Code.TOO_LARGE: 413,
     Code.OVERLOADED: 429,
     Code.INTERNAL: 500,
+    Code.UNIMPLEMENTED: 501,
     Code.UNAVAILABLE: 503,
 }
+WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 def status_of(failure: Failure) -> int:
@@ -30,6 +34,10 @@ def status_of(failure: Failure) -> int:
 
 async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
     """The body as a JSON object, whatever its Content-Type says."""
+    return parse_json(await read_body(request, limits))
+
+
+async def read_body(request: Request, limits: Limits) -> bytes:
     body, most = bytearray(), limits.body_mb * 2**20
     try:
         async with asyncio.timeout(limits.idle_seconds):
@@ -39,6 +47,27 @@ async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
                     raise ParleyError(Code.TOO_LARGE, f"The body is larger than the limit of {limits.body_mb:g} MiB.")
     except TimeoutError:
         raise ParleyError(Code.IDLE_TIMEOUT, f"The body did not arrive within {limits.idle_seconds:g} s.") from None
+    return decompress(bytes(body), request.headers.get("content-encoding", "identity").lower(), limits.body_mb)
+
+
+def decompress(body: bytes, encoding: str, most_mb: float) -> bytes:
+    if encoding == "identity":
+        return body
+    if encoding not in WINDOW_BITS:
+        raise invalid(f"Content-Encoding is {shown(encoding)}, and Parley takes {' and '.join(WINDOW_BITS)}.")
+    unpacker, most = zlib.decompressobj(WINDOW_BITS[encoding]), int(most_mb * 2**20)
+    try:
+        body = unpacker.decompress(body, most + 1)
+    except zlib.error as error:
+        raise invalid(f"The body is not valid {encoding}: {error}.") from None
+    if len(body) > most:
+        raise invalid(f"The body unpacks to more than the limit of {most_mb:g} MiB.")
+    if not unpacker.eof or unpacker.unused_data:
+        raise invalid(f"The body is not one whole {encoding} stream.")
+    return body
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
     try:
         data = pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
@@ -51,7 +80,7 @@ async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
 
 
 class Relay(Response):
-    """Sends replies as one JSON body or as server-sent events.
+    """Sends one reply, as JSON unless it is a response already, or sends them all as server-sent events.
 
     The status waits for the first reply, so a refusal is the same whether or not the request streams.
     """
@@ -82,7 +111,9 @@ class Relay(Response):
         async with aclosing(self._replies) as replies:
             first = await anext(replies)
             if not self._events:
-                await Response(msgspec.json.encode(first), media_type="application/json")(scope, receive, send)
+                if not isinstance(first, Response):
+                    first = Response(msgspec.json.encode(first), media_type="application/json")
+                await first(scope, receive, send)
                 return
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

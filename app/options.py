@@ -34,7 +34,7 @@ def _phrases(count: int, characters: int) -> list[Any]:
     return [Field(max_length=count, fail_fast=True), AfterValidator(check_total), one_or_more]
 
 
-def _few_entries(value: Any) -> Any:
+def few_entries(value: Any) -> Any:
     if isinstance(value, dict) and len(value) > MOST_ENTRIES:
         raise ValueError(f"it may have {MOST_ENTRIES} entries.")
     return value
@@ -48,7 +48,7 @@ Weight = Annotated[float, Field(ge=-1e9, le=1e9)]
 Weights = Annotated[list[Weight], Field(max_length=MOST_ENTRIES, fail_fast=True), BeforeValidator(_as_list)]
 # YAML reads a token's number as a number, and JSON has it as a string.
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$"), BeforeValidator(str)]
-Bias = Annotated[dict[TokenKey, Weight], BeforeValidator(_few_entries)]
+Bias = Annotated[dict[TokenKey, Weight], BeforeValidator(few_entries)]
 
 _UNSUPPORTED = {
     r"lora_.*": "LoRA weights in a request",

@@ -2,8 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from app.backend import Backend, Call, Directory, Key
 from app.backlog import Backlog, Disk
@@ -19,6 +18,7 @@ from engines.speech.types import (
     Final,
     Flush,
     Partial,
+    Reached,
     SpeechRequest,
 )
 from engines.types import Code, Failure, ParleyError
@@ -29,8 +29,10 @@ MOST_WAITING_FLUSHES = 100_000
 
 
 class Sequence:
-    def __init__(self, request: SpeechRequest, call: Call, backlog: Backlog, free_id: Callable[[], None]) -> None:
-        self._request, self._call, self._backlog, self._free_id = request, call, backlog, free_id
+    def __init__(
+        self, request: SpeechRequest, call: Call, backlog: Backlog, free_id: Callable[[Failure | None], None]
+    ) -> None:
+        self.request, self._call, self._backlog, self._free_id = request, call, backlog, free_id
         self._began = time.monotonic()
         self._credit = WINDOW_BYTES
         self._received = self._forwarded = 0
@@ -67,24 +69,24 @@ class Sequence:
         """With a failure, the audio so far still gets its finals, and the failure then stands in for `Done`."""
         if not self.ended:
             self.ended, self._failure = True, failure
-            self._free_id()
+            self._free_id(failure)
             self._marks.append((self._received, End()))
             self._pump()
 
-    async def receive(self) -> Partial | Final | Done | Failure:
+    async def receive(self) -> Partial | Final | Reached | Done | Failure:
         """Credit is taken up only here, so a client that stops reading stalls itself and nobody else."""
         while isinstance(event := await self._call.receive(), Credit):
             self._credit += event.size
             self._pump()
-        assert isinstance(event, Partial | Final | Done | Failure)
+        assert isinstance(event, Partial | Final | Reached | Done | Failure)
         if isinstance(event, Done | Failure):
-            self.close()
+            self.close(event if isinstance(event, Failure) else None)
         return self._failure if self._failure and isinstance(event, Done) else event
 
-    def close(self) -> None:
+    def close(self, cause: Failure | None = None) -> None:
         if not self.ended:
             self.ended = True
-            self._free_id()
+            self._free_id(cause)
         self._marks.clear()
         self._backlog.clear()
         self._call.close()
@@ -95,7 +97,7 @@ class Sequence:
         self._backlog.clear()
         self._marks.clear()
         self._received = self._forwarded
-        seconds = self._forwarded / self._request.bytes_per_second
+        seconds = self._forwarded / self.request.bytes_per_second
         self.end(Failure(failure.code, f"{failure.message} The first {seconds:.2f} s were transcribed."))
 
     def _pump(self) -> None:
@@ -114,7 +116,7 @@ class Sequence:
             self._credit -= len(data)
             self._forwarded += len(data)
             allowed = LIVE_PACE * (time.monotonic() - self._began) + LIVE_LEAD_SECONDS
-            self._call.send(Audio(data, live=self._received <= allowed * self._request.bytes_per_second))
+            self._call.send(Audio(data, live=self._received <= allowed * self.request.bytes_per_second))
 
 
 class Sequences:
@@ -125,26 +127,28 @@ class Sequences:
         self._disk = Disk(int(limits.backlog_mb * 2**20), int(limits.total_backlog_mb * 2**20))
         self._held: set[Key] = set()
 
-    @asynccontextmanager
-    async def open(self, request: SpeechRequest) -> AsyncIterator[Sequence]:
+    def holds(self, key: Key) -> bool:
+        return key in self._held
+
+    async def open(self, request: SpeechRequest) -> Sequence:
+        """It must be closed."""
         key = request.model, request.correlation_id
-        in_use = ParleyError(Code.CORRELATION_ID_IN_USE, f"Another connection holds correlation ID {shown(key[1])}.")
         if key in self._held:
-            raise in_use
+            raise in_use(key)
         self._held.add(key)
         try:
             if not await self._directory.claim(key):
-                raise in_use
+                raise in_use(key)
             call = await self._backend.open(request)
-        except BaseException:
-            self._free(key)
+        except BaseException as error:
+            self._free(key, error.failure if isinstance(error, ParleyError) else None)
             raise
-        sequence = Sequence(request, call, Backlog(self._disk), lambda: self._free(key))
-        try:
-            yield sequence
-        finally:
-            sequence.close()
+        return Sequence(request, call, Backlog(self._disk), lambda cause: self._free(key, cause))
 
-    def _free(self, key: Key) -> None:
+    def _free(self, key: Key, cause: Failure | None) -> None:
         self._held.remove(key)
-        self._directory.release(key)
+        self._directory.release(key, cause)
+
+
+def in_use(key: Key) -> ParleyError:
+    return ParleyError(Code.CORRELATION_ID_IN_USE, f"Another connection holds correlation ID {shown(key[1])}.")

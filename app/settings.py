@@ -1,7 +1,7 @@
 """Parley's part of `serve_config.yaml`: everything under `args`."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -15,14 +15,21 @@ from pydantic import (
     model_validator,
 )
 
-from app.options import TritonFields
+from app.options import MOST_CHOICES, OptionFields, TritonFields, invalid
 from app.validation import did_you_mean, explain, shown, spellings
 from engines.types import Code, ModelSpec, ParleyError, SetupError, SpeechModelSpec, Task, TextModelSpec
 
 DEFAULT_POOL = "default"  # the one under `workers`
+# TensorRT-LLM's inner model, which takes and gives tokens. Whatever answers as one of its outer ones is that too.
+TOKENS_MODEL, OUTER_MODELS = "tensorrt_llm", ("ensemble", "tensorrt_llm_bls")
 
+Fields = TypeVar("Fields", bound=OptionFields)
 PoolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=64)]
 Name = Annotated[str, Field(pattern=r"^[\w.:-]+(/[\w.:-]+)*$", max_length=200)]
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _refuse_unknown_keys(data: dict[Any, Any], known: Collection[str]) -> None:
@@ -71,6 +78,11 @@ class Ingress(Section):
     replicas: PositiveInt = 1
 
 
+class Grpc(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8001
+
+
 class Limits(Section):
     requests: PositiveInt = 256
     sequences: PositiveInt = 1024
@@ -107,6 +119,7 @@ class TextModel(Model):
     step_tokens: PositiveInt | None = None
     prefix_cache: bool = True
     defaults: Defaults = Defaults()
+    max_beam_width: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = MOST_CHOICES
     tensor_parallel_size: PositiveInt = 1
     adapters: dict[Name, Annotated[str, Field(min_length=1)]] = {}
     vllm: dict[str, Any] = {}
@@ -121,7 +134,16 @@ class TextModel(Model):
         }
         if self.engine == "builtin" and (asked := [name for name, given in needs.items() if given]):
             raise ValueError(f"{asked[0]} needs the vLLM engine, and `engine` is builtin.")
+        if (self.defaults.beam_width or 1) > self.max_beam_width:
+            raise ValueError("defaults.beam_width is above max_beam_width.")
         return self
+
+    def complete(self, options: Fields) -> Fields:
+        """A request's options, with this model's defaults."""
+        if (options.beam_width or 1) > self.max_beam_width:
+            raise invalid(f"beam_width is {options.beam_width}, and this model's limit is {self.max_beam_width}.")
+        options = options.over(self.defaults)
+        return options.model_copy(update={"beam_width": min(options.beam_width or 1, self.max_beam_width)})
 
     def spec(self, name: str) -> ModelSpec:
         return TextModelSpec(name=name, **self.model_dump(include=set(TextModelSpec.__dataclass_fields__)))
@@ -129,6 +151,11 @@ class TextModel(Model):
 
 class SpeechModel(Model):
     task: Literal["transcribe"]
+    # For Triton's sequences.
+    sample_rate: Annotated[int, Field(ge=8000, le=48000)] = 16000
+    chunk_samples: Annotated[int, Field(ge=1, le=1 << 20)] = 8160
+    idle_seconds: PositiveFloat | None = None
+    words: str | None = None
 
     def spec(self, name: str) -> ModelSpec:
         return SpeechModelSpec(name=name, **self.model_dump(include=set(SpeechModelSpec.__dataclass_fields__)))
@@ -152,6 +179,7 @@ class Settings(Section):
     workers: Pool = Pool()
     pools: dict[PoolName, Pool] = {}
     ingress: Ingress = Ingress()
+    grpc: Grpc = Grpc()
     limits: Limits = Limits()
     api_keys: Any = None
 
@@ -200,7 +228,11 @@ class Settings(Section):
         for name, model in self.models.items():
             if task in (None, model.task):
                 names |= dict.fromkeys([name, *model.aliases], name) | {each: each for each in _adapters(model)}
-        return names
+        outer = [names[name] for name in OUTER_MODELS if name in names and self.model(names[name]).task == "generate"]
+        return names | {TOKENS_MODEL: outer[0]} if outer and TOKENS_MODEL not in names else names
+
+    def idle_seconds(self, model: SpeechModel) -> float:
+        return model.idle_seconds or self.limits.idle_seconds
 
     def model(self, name: str) -> TextModel | SpeechModel:
         """By a name that workers know. An adapter has the settings of its base model."""

@@ -18,6 +18,7 @@ from engines.types import Code, Failure, ParleyError
 
 LONGEST_ID = 256
 LONGEST_CONTROL = 4096
+WORD_FIELDS = "word", "start", "end", "confidence"
 
 
 class Query(BaseModel):
@@ -42,7 +43,9 @@ def routes(settings: Settings, sequences: Sequences) -> APIRouter:
         with contextlib.suppress(WebSocketDisconnect):
             await websocket.accept()
             try:
-                async with sequences.open(_request(settings.find(model, "transcribe"), given)) as sequence:
+                with contextlib.closing(
+                    await sequences.open(_request(settings.find(model, "transcribe"), given))
+                ) as sequence:
                     await connection.converse(sequence)
             except ParleyError as error:
                 await connection.send("error", error.failure)
@@ -83,7 +86,10 @@ class _Connection:
         while not isinstance(event := await sequence.receive(), Done | Failure):
             if isinstance(event, Final):
                 finals.append(event.text)
-            await self.send("final" if isinstance(event, Final) else "partial", event)
+                words = [{name: getattr(word, name) for name in WORD_FIELDS} for word in event.words]
+                await self.send("final", msgspec.to_builtins(event) | {"words": words})
+            else:
+                await self.send("partial", event)
         if isinstance(event, Failure):
             await self.send("error", event)
         else:

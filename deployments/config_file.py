@@ -7,6 +7,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
+from app.triton.symbols import read_words
 from app.validation import did_you_mean, explain, shown
 from deployments.graph import read_settings
 from engines import sources
@@ -52,6 +53,9 @@ def read(path: Path) -> dict[str, Any]:
             sources.check(spec)
             model = application["args"]["models"][spec.name]
             model["source"] = _absolute(spec.source)
+            if model.get("words"):
+                read_words(model["words"])
+                model["words"] = str(Path(model["words"]).expanduser().resolve())
             if model.get("adapters"):
                 model["adapters"] = {name: _absolute(source) for name, source in model["adapters"].items()}
     return config

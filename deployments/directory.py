@@ -1,15 +1,20 @@
-"""Which ingress holds each correlation ID. The ingresses are the truth, and the directory can be rebuilt from them."""
+"""What the ingresses share: who holds each correlation ID, and the words of lattices' ids.
+
+The ingresses are the truth, and the directory can be rebuilt from them.
+"""
 
 import asyncio
 import logging
-import secrets
 import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 from app.backend import Key
-from engines.types import Code, ParleyError
+from deployments.link.wire import Grant
+from deployments.peers import Peer, Peers
+from engines.types import Code, Failure, ParleyError
 
 logger = logging.getLogger("parley")
 
@@ -20,87 +25,136 @@ SILENT_SECONDS = 10.0  # after which an ingress is taken for dead, and its IDs a
 PATIENCE_SECONDS = 30.0
 # An ID that was just let go on another ingress may still be listed, so a refusal is checked again.
 RECHECKS, RECHECK_SECONDS = 3, 0.05
+MOST_CAUSES = 10_000
+
+Words = dict[str, dict[int, str]]  # by model
 
 
 class Directory:
-    """One for the deployment. An ingress's calls arrive in the order that it made them."""
+    """One for the deployment. An ingress's calls arrive in the order that it made them.
+
+    A question is answered with None while the directory cannot tell yet.
+    """
 
     def __init__(self) -> None:
         self._opens = time.monotonic() + GATHERING_SECONDS
-        self._heard: dict[str, float] = {}
-        self._owners: dict[Key, str] = {}
+        self._heard: dict[Grant, float] = {}
+        self._owners: dict[Key, Grant] = {}
+        self._causes = OrderedDict[Key, Failure]()
+        self._words: Words = defaultdict(dict)
 
-    def beat(self, ingress: str) -> bool:
-        """False if the directory does not know this ingress, which must then `report`."""
+    def beat(self, ingress: Grant) -> list[Grant]:
+        """All the ingresses. One that is not among them must `report`."""
         now = time.monotonic()
         if now - max(self._heard.values(), default=now) > SILENT_SECONDS / 2:  # all silent: the stall was ours
             self._heard = dict.fromkeys(self._heard, now)
         if ingress in self._heard:
             self._heard[ingress] = now
         for silent in [name for name, heard in self._heard.items() if now - heard > SILENT_SECONDS]:
-            del self._heard[silent]
-            self._forget(silent)
-        return ingress in self._heard
+            self.leave(silent)
+        return list(self._heard)
 
-    def report(self, ingress: str, keys: list[Key]) -> None:
+    def report(self, ingress: Grant, keys: list[Key], words: Words) -> None:
+        self.leave(ingress)
         self._heard[ingress] = time.monotonic()
-        self._forget(ingress)
         self._owners = dict.fromkeys(keys, ingress) | self._owners
+        for model, own in words.items():
+            self._words[model] = own | self._words[model]
 
-    def claim(self, ingress: str, key: Key) -> bool | None:
-        """None if it cannot tell yet."""
-        if ingress not in self._heard or time.monotonic() < self._opens:
+    def leave(self, ingress: Grant) -> None:
+        self._heard.pop(ingress, None)
+        self._owners = {key: owner for key, owner in self._owners.items() if owner != ingress}
+
+    def claim(self, ingress: Grant, key: Key) -> bool | None:
+        if not self._can_tell(ingress):
             return None
+        self._causes.pop(key, None)
         return self._owners.setdefault(key, ingress) == ingress
 
-    def release(self, ingress: str, key: Key) -> None:
+    def release(self, ingress: Grant, key: Key, cause: Failure | None) -> None:
         if self._owners.get(key) == ingress:
             del self._owners[key]
+            if cause:
+                self._causes[key] = cause
+            if len(self._causes) > MOST_CAUSES:
+                self._causes.popitem(last=False)
 
-    def _forget(self, ingress: str) -> None:
-        self._owners = {key: owner for key, owner in self._owners.items() if owner != ingress}
+    def holder(self, ingress: Grant, key: Key) -> Grant | Failure | bool | None:
+        return self._owners.get(key, self._causes.get(key, False)) if self._can_tell(ingress) else None
+
+    def enter_words(self, ingress: Grant, model: str, wishes: dict[str, int], most: int) -> dict[int, str] | None:
+        if not self._can_tell(ingress):
+            return None
+        words = self._words[model]
+        for word, number in wishes.items():
+            if len(words) < most:
+                words.setdefault(number, word)
+        return {number: words[number] for number in wishes.values() if number in words}
+
+    def words(self, ingress: Grant, model: str) -> dict[int, str] | None:
+        return self._words[model].copy() if self._can_tell(ingress) else None
+
+    def _can_tell(self, ingress: Grant) -> bool:
+        return ingress in self._heard and time.monotonic() >= self._opens
 
 
 class DirectoryClient:
-    def __init__(self, call: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(self, call: Callable[..., Awaitable[Any]], peers: Peers) -> None:
         """`call(method, *arguments)` sends at once, and its result may be awaited or dropped."""
-        self._call, self._name = call, secrets.token_hex(8)
+        self._call, self._peers, self.answer = call, peers, peers.answer
         self._held: set[Key] = set()
+        self._words: Words = defaultdict(dict)
         self._in_step, self._reports = False, 0
         self._beating = asyncio.create_task(self._beat())
 
     async def claim(self, key: Key) -> bool:
-        rechecks = RECHECKS
-        try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                while not (granted := await self._claim_once(key)) and (granted is None or rechecks):
-                    rechecks -= granted is not None
-                    await asyncio.sleep(RECHECK_SECONDS)
-        except TimeoutError:
-            raise ParleyError(Code.UNAVAILABLE, "The directory of correlation IDs does not answer.") from None
-        return bool(granted)
+        for recheck in range(RECHECKS + 1):
+            if recheck:
+                await asyncio.sleep(RECHECK_SECONDS)
+            if await self._insist("claim", key):
+                self._held.add(key)
+                return True
+        return False
 
-    def release(self, key: Key) -> None:
+    def release(self, key: Key, cause: Failure | None = None) -> None:
         """Also for a claim that failed or was cancelled, which the directory may have granted all the same."""
         self._held.discard(key)
         with suppress(Exception):  # then it is gone, and its successor will hear what we still hold
-            self._call("release", self._name, key)
+            self._call("release", self._peers.grant, key, cause)
+
+    async def holder(self, key: Key) -> Peer | Failure | None:
+        holder = await self._insist("holder", key)
+        return self._peers.reach(holder) if isinstance(holder, Grant) else holder or None
+
+    async def ingresses(self) -> list[Peer]:
+        return [self._peers.reach(grant) for grant in {self._peers.grant, *(await self._ask("beat") or ())}]
+
+    async def enter_words(self, model: str, wishes: dict[str, int], most: int) -> dict[int, str]:
+        owners = await self._insist("enter_words", model, wishes, most)
+        self._words[model] |= owners
+        return owners
+
+    async def words(self, model: str) -> dict[int, str]:
+        self._words[model] |= await self._insist("words", model)
+        return self._words[model]
 
     def close(self) -> None:
         self._beating.cancel()
 
-    async def _claim_once(self, key: Key) -> bool | None:
-        reports = self._reports
-        granted = await self._ask("claim", key)
-        if reports != self._reports:  # a report that lacked the key went out meanwhile, and undid the grant
-            return None
-        if granted:
-            self._held.add(key)
-        return granted
+    async def _insist(self, method: str, *arguments: Any) -> Any:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while True:
+                    reports, answer = self._reports, await self._ask(method, *arguments)
+                    if answer is not None and reports == self._reports:  # a report sent meanwhile may have undone it
+                        return answer
+                    await asyncio.sleep(RECHECK_SECONDS)
+        except TimeoutError:
+            raise ParleyError(Code.UNAVAILABLE, "The directory of correlation IDs does not answer.") from None
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
         try:
-            return await self._call(method, self._name, *arguments)
+            return await self._call(method, self._peers.grant, *arguments)
         except Exception as error:
             if self._in_step:
                 logger.warning("The directory does not answer: %r", error)
@@ -109,7 +163,10 @@ class DirectoryClient:
 
     async def _beat(self) -> None:
         while True:
-            if not await self._ask("beat") or not self._in_step:
+            everyone = await self._ask("beat") or []
+            if self._in_step and self._peers.grant in everyone:
+                await self._peers.keep_only(everyone)
+            else:
                 self._in_step, self._reports = True, self._reports + 1
-                await self._ask("report", list(self._held))
+                await self._ask("report", list(self._held), dict(self._words))
             await asyncio.sleep(BEAT_SECONDS)

@@ -39,6 +39,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         num_replicas=settings.ingress.replicas,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=jobs * sum(pool.replicas for pool in settings.used_pools.values()) + SPARE_CALLS,
+        max_constructor_retry_count=2,
         deployment_actors=[shared],
     ).bind(settings, workers)
 

@@ -4,18 +4,20 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from app.api import create_app
+from app.front import Front
 from app.settings import Settings
 from deployments import directory
 from deployments.link.client import LinkedBackend
 from deployments.link.wire import Grant
 from deployments.logs import log_to_stderr
+from deployments.peers import Peers
 from engines.types import Failure, Task, WorkerStatus
 
 STATUS_SECONDS = 5
@@ -75,13 +77,19 @@ class _DirectoryActor:
 class Ingress:
     async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         log_to_stderr()
-        self._settings = settings
         self._backend = LinkedBackend(ServeWorkers(settings, workers))
-        self._directory = directory.DirectoryClient(_DirectoryActor())
+        self._peers = Peers(ray.util.get_node_ip_address())
+        await self._peers.start()
+        self._directory = directory.DirectoryClient(_DirectoryActor(), self._peers)
+        self._front = Front(settings, self._backend, self._directory)
+        await self._front.start_grpc()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._settings, self._backend, self._directory)
+        return self._front.http
 
     async def __del__(self) -> None:
+        if hasattr(self, "_front"):
+            await self._front.close()
         self._directory.close()
+        await self._peers.close()
         await self._backend.close()

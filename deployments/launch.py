@@ -16,6 +16,7 @@ from ray import serve
 from ray.serve.scripts import cli as serve_command
 
 from deployments import config_file
+from deployments.graph import read_settings
 from engines.types import SetupError
 
 logger = logging.getLogger("parley")
@@ -52,7 +53,10 @@ def run(config: dict[str, Any], folder: Path) -> None:
     """Until interrupted. `folder` is scratch space."""
     options = config.get("http_options", {})
     host, port = options.get("host", "0.0.0.0"), options.get("port", 8000)
-    _check_port(host, port)
+    _check_port("http_options", host, port)
+    for application in config_file.applications(config):
+        grpc = read_settings(application["args"]).grpc
+        _check_port("grpc", grpc.host, grpc.port)
     fit_proxy(config, folder, haproxy_can_run())
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     os.chdir(folder)  # Ray puts the current folder on every replica's path, where an `app.py` would shadow ours
@@ -72,12 +76,12 @@ def run(config: dict[str, Any], folder: Path) -> None:
         ray.shutdown()
 
 
-def _check_port(host: str, port: int) -> None:
-    """Serve's proxies share a port with whoever else allows it, and the two would each get some of the requests."""
+def _check_port(section: str, host: str, port: int) -> None:
+    """Serve's proxies and gRPC share a port with whoever else allows it, and each would get some of the requests."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        raise SetupError(f"http_options: cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
+        raise SetupError(f"{section}: cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
 
 
 def _watch(names: list[str], host: str, port: int) -> None:

@@ -44,7 +44,7 @@ def half_precision(stored: torch.dtype | None) -> torch.dtype:
 
 @contextmanager
 def keeping_reserve(device: torch.device) -> Iterator[None]:
-    """Occupy the memory that torch has kept from speech's largest pass, or a model that loads now would move into it."""
+    """Occupy the memory that torch has kept from speech's largest pass, or a model loading now would take it."""
     held = []
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -19,6 +19,11 @@ def _parser() -> argparse.ArgumentParser:
     transcribe.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     transcribe.add_argument("--model", default="asr", help="default: %(default)s")
     transcribe.add_argument("--live", action="store_true", help="send at the pace of speech, and show partials")
+
+    triton = commands.add_parser("import-triton", help="write a configuration from a Triton model repository")
+    triton.add_argument("repository", type=Path)
+    triton.add_argument("--source", action="append", default=[], metavar="MODEL=SOURCE", help="a hub name or a folder")
+    triton.add_argument("-o", "--output", type=Path, help="a new file; default: standard output")
     return parser
 
 
@@ -29,6 +34,10 @@ def main() -> None:
             from parley.commands.serve import serve
 
             serve(arguments.config)
+        elif arguments.command == "import-triton":
+            from parley.commands.import_triton import import_triton
+
+            import_triton(arguments.repository, arguments.source, arguments.output)
         else:
             from parley.commands.transcribe import transcribe
 

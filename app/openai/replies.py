@@ -56,7 +56,7 @@ def options_of(body: Common, model: TextModel, guide: Guide | None = None, **rou
     if guide:
         kind = "ebnf_grammar" if guide.kind == "grammar" else guide.kind
         body = body.model_copy(update={"guided_decoding_guide_type": kind, "guided_decoding_guide": guide.source})
-    body = body.over(model.defaults)
+    body = model.complete(body)
     if body.top_p == 0:  # "only the best token" here, and "unset" to Triton
         body = body.model_copy(update={"top_k": 1})
     return body.resolve(n=1, temperature=1.0, **route)

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.http11 import Request, Response
 
-from app.settings import Limits
+from app.settings import Limits, host_and_port
 from deployments.link.wire import SOCKET_OPTIONS, Cancel, Grant, Order, Wire
 from engines.host import Host
 from engines.interface import Event, is_ending
@@ -40,7 +40,7 @@ class LinkServer:
     async def listen(self, address: str) -> None:
         self._server = await serve(self._attend, address, 0, process_request=self._authenticate, **SOCKET_OPTIONS)
         port = next(iter(self._server.sockets)).getsockname()[1]
-        self._grant = Grant(f"ws://{f'[{address}]' if ':' in address else address}:{port}", secrets.token_hex(32))
+        self._grant = Grant(f"ws://{host_and_port(address, port)}", secrets.token_hex(32))
 
     async def close(self) -> None:
         self._server.close()
@@ -73,8 +73,7 @@ class LinkServer:
         )
 
     def _authenticate(self, socket: ServerConnection, request: Request) -> Response | None:
-        offered = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
-        if secrets.compare_digest(offered, self._grant.authorization.encode()):
+        if self._grant.admits("".join(request.headers.get_all("Authorization"))):
             return None
         return socket.respond(HTTPStatus.UNAUTHORIZED, "This port is for Parley's own ingress.\n")
 

@@ -1,6 +1,7 @@
 """What travels on the link: frames of typed MessagePack messages, each for one job."""
 
 import asyncio
+import secrets
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,9 @@ class Grant:
     @property
     def authorization(self) -> str:
         return f"Bearer {self.secret}"
+
+    def admits(self, authorization: str) -> bool:
+        return secrets.compare_digest(authorization.encode(errors="replace"), self.authorization.encode())
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engines.speech.types import SAMPLE_BYTES, SpeechRequest
+from engines.speech.types import LOUDEST, SAMPLE_BYTES, SpeechRequest
 from engines.types import Code, Failure
 
 RATE = 16000
-LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in another scale
 ZERO_CROSSINGS, MOST_PHASES, PASSBAND, KAISER_BETA = 24, 1024, 0.95, 8.0
 
 

@@ -175,13 +175,12 @@ class SpeechEngine:
                         clip.heard(words)
                         deliver(clip)
 
+        def compute(batch: list[Clip]) -> Pass[list[list[Word]]]:
+            with_rivals = {number for number, clip in enumerate(batch) if clip.with_rivals}
+            return self._recogniser.transcribe([clip.samples for clip in batch], with_rivals)
+
         if wanted := [clip for clip in clips if not clip.stream.dropped]:
-            yield from isolating(
-                wanted,
-                lambda batch: self._recogniser.transcribe([clip.samples for clip in batch]),
-                succeeded,
-                lambda clip, error: self._fail(clip.stream, error),
-            )
+            yield from isolating(wanted, compute, succeeded, lambda clip, error: self._fail(clip.stream, error))
 
     def _report(self, stream: Stream) -> None:
         events = stream.events()

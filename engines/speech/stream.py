@@ -17,6 +17,7 @@ from engines.speech.types import (
     Final,
     Flush,
     Partial,
+    Reached,
     SpeechEvent,
     SpeechInput,
     SpeechRequest,
@@ -36,7 +37,9 @@ class Clip:
     stream: "Stream"
     start: int
     samples: np.ndarray
+    with_rivals: bool = False
     words: list[Word] | None = None
+    reached: int = 0  # bytes of the stream that had been read before the segment closed
 
     @property
     def seconds(self) -> float:
@@ -59,7 +62,7 @@ class Stream:
         self._segmenter = Segmenter(pause=request.endpointing_ms * RATE // 1000)
         self._audio, self._origin = bytearray(4 * CONTEXT), -CONTEXT  # float32 samples from `_origin` on
         self._flushing = self._ended = False
-        self._owed = 0
+        self._owed = self._read = self._segmented = self._acknowledged = 0  # in bytes
         self._segments: deque[Clip] = deque()  # closed, and not yet sent
         self._finals = 0
         self._guess: list[Word] = []
@@ -81,6 +84,7 @@ class Stream:
                 parts.append(item[:room])
                 room -= len(parts[-1])
                 self._owed += len(parts[-1])
+                self._read += len(parts[-1])
             else:
                 self._flushing, self._ended = True, isinstance(item, End)
                 self._owed += Flush.COST
@@ -101,8 +105,10 @@ class Stream:
         if self._flushing:
             spans.append(self._segmenter.close(self._length))
             self._flushing = False
-        clips = [Clip(self, span[0], self._samples(*span)) for span in spans if span]
+        rivals, before = self.request.rivals, self._segmented
+        clips = [Clip(self, span[0], self._samples(*span), rivals, reached=before) for span in spans if span]
         self._segments += clips
+        self._segmented = self._read
         spent = self._segmenter.needs_from - CONTEXT - self._origin
         if spent > 0:
             del self._audio[: 4 * spent]
@@ -125,6 +131,10 @@ class Stream:
         if self._partial_shown and not self._segments and self._segmenter.start is None:
             events.append(Partial(self._finals, ""))  # the segment held no words after all
             self._partial_shown = False
+        reached = self._segments[0].reached if self._segments else self._segmented
+        if self.request.acknowledge and reached > self._acknowledged:
+            events.append(Reached(reached))
+            self._acknowledged = reached
         if self._ended and not self._segments:
             events.append(self._decoder.failure or Done(self._decoder.samples / self.request.sample_rate))
         return events

@@ -1,6 +1,7 @@
 """The recognisers on transformers' own layers: for GPUs, for processors without kernels, and as the reference."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from engines.compute import Pass
 from engines.speech.mel import LogMel
-from engines.speech.recogniser import PASS_SECONDS, Emission, Speller, collapse
+from engines.speech.paths import Decoded, Emission, Path, choose_forks, collapse, splice
+from engines.speech.recogniser import PASS_SECONDS, Speller
 from engines.speech.types import Word
 
 STEPS_PER_SYNC = 8
@@ -25,25 +27,27 @@ class TorchRecogniser(ABC):
         self._batched = model.device.type != "cpu" if batched is None else batched
         self.pass_seconds = PASS_SECONDS[model.device.type]
 
-    def transcribe(self, clips: list[np.ndarray]) -> Pass[list[list[Word]]]:
+    def transcribe(self, clips: list[np.ndarray], with_rivals: Container[int] = ()) -> Pass[list[list[Word]]]:
         batches: dict[int, list[int]] = {}
         for index, clip in enumerate(clips):  # lengths within a factor of two, so that little is padding
             batches.setdefault(len(clip).bit_length() if self._batched else index, []).append(index)
         words: list[list[Word]] = [[] for _ in clips]
         for batch in batches.values():
-            results = yield from self._recognise([clips[index] for index in batch])
-            for index, emissions in zip(batch, results, strict=True):
-                words[index] = self._speller.words(emissions, len(clips[index]))
+            wanted = {row for row, index in enumerate(batch) if index in with_rivals}
+            results = yield from self._recognise([clips[index] for index in batch], wanted)
+            for index, decoded in zip(batch, results, strict=True):
+                words[index] = self._speller.words(decoded, len(clips[index]))
         return words
 
     @abstractmethod
-    def _recognise(self, clips: list[np.ndarray]) -> Pass[list[list[Emission]]]: ...
+    def _recognise(self, clips: list[np.ndarray], with_rivals: set[int]) -> Pass[list[Decoded]]: ...
 
-    def _collapse(self, logits: torch.Tensor, real: torch.Tensor) -> list[list[Emission]]:
-        blank = self._model.config.pad_token_id
-        logprobs, tokens = logits.float().log_softmax(-1).max(-1)
-        rows = zip(tokens.masked_fill(~real, blank).cpu().numpy(), logprobs.cpu().numpy(), strict=True)
-        return [collapse(own_tokens, own_logprobs, blank) for own_tokens, own_logprobs in rows]
+    def _collapse(self, logits: torch.Tensor, real: torch.Tensor, with_rivals: set[int]) -> list[Decoded]:
+        logprobs, tokens = (each.cpu().numpy() for each in logits.float().log_softmax(-1).topk(2))
+        return [
+            collapse(tokens[row, :length], logprobs[row, :length], self._model.config.pad_token_id, row in with_rivals)
+            for row, length in enumerate(real.sum(1).tolist())
+        ]
 
 
 class Wav2Vec2(TorchRecogniser):
@@ -52,7 +56,7 @@ class Wav2Vec2(TorchRecogniser):
         self._normalise = normalise
         parametrize.remove_parametrizations(model.wav2vec2.encoder.pos_conv_embed.conv, "weight")
 
-    def _recognise(self, clips: list[np.ndarray]) -> Pass[list[list[Emission]]]:
+    def _recognise(self, clips: list[np.ndarray], with_rivals: set[int]) -> Pass[list[Decoded]]:
         body, stable = self._model.wav2vec2, self._model.config.do_stable_layer_norm
         features = []
         for clip in clips:  # never padded: the first layer normalises over all of its input
@@ -70,7 +74,8 @@ class Wav2Vec2(TorchRecogniser):
         for layer in body.encoder.layers:
             hidden = layer(hidden, attention_mask=real[:, None, None] if len(clips) > 1 else None)
             yield
-        return self._collapse(self._model.lm_head(body.encoder.layer_norm(hidden) if stable else hidden), real)
+        logits = self._model.lm_head(body.encoder.layer_norm(hidden) if stable else hidden)
+        return self._collapse(logits, real, with_rivals)
 
 
 class Parakeet(TorchRecogniser):
@@ -78,7 +83,7 @@ class Parakeet(TorchRecogniser):
         super().__init__(model, speller, batched)
         self._mel = LogMel(model.config.encoder_config.num_mel_bins, model.device)
 
-    def _recognise(self, clips: list[np.ndarray]) -> Pass[list[list[Emission]]]:
+    def _recognise(self, clips: list[np.ndarray], with_rivals: set[int]) -> Pass[list[Decoded]]:
         encoder = self._model.encoder
         features, real = self._mel(clips)
         hidden = encoder.subsampling(features.to(self._model.dtype), real) * encoder.input_scale
@@ -88,39 +93,60 @@ class Parakeet(TorchRecogniser):
             hidden = layer(hidden, (real[:, None] & real[..., None])[:, None], positions)
             yield
         if self._model.config.model_type == "parakeet_ctc":
-            return self._collapse(self._model.ctc_head(hidden), real)
-        return self._transduce(self._model.encoder_projector(hidden), real.sum(1))
+            return self._collapse(self._model.ctc_head(hidden), real, with_rivals)
+        return self._transduce(self._model.encoder_projector(hidden), real.sum(1), with_rivals)
 
-    def _transduce(self, encoded: torch.Tensor, lengths: torch.Tensor) -> list[list[Emission]]:
-        """Greedy decoding of all clips in step. The host looks only now and then whether they have ended."""
-        config, decoder, device = self._model.config, self._model.decoder, encoded.device
-        rows, durations = torch.arange(len(encoded), device=device), torch.tensor(config.durations, device=device)
-        frames, stalled = torch.zeros_like(rows), torch.zeros_like(rows)
+    def _transduce(self, encoded: torch.Tensor, lengths: torch.Tensor, with_rivals: set[int]) -> list[Decoded]:
+        blank, rows = self._model.config.blank_token_id, torch.arange(len(encoded), device=encoded.device)
+        memory = self._predict(torch.full_like(rows, blank), None)
+        paths, memories = self._walk(encoded, rows, torch.zeros_like(rows), lengths, memory)
+        branches: list[Path] = []
+        if forks := choose_forks(paths, lengths.tolist(), with_rivals):
+            clips, steps, frames, limits = torch.tensor(forks, device=encoded.device).T
+            memory = torch.stack(memories, 1)[:, steps, clips].contiguous()
+            branches, _ = self._walk(encoded, clips, frames, limits, memory, rank=1)
+        return splice(paths, forks, branches, blank)
 
-        def predict(tokens: torch.Tensor, state: Any) -> tuple[torch.Tensor, Any]:
-            output, state = decoder.lstm(decoder.embedding(tokens[:, None]), state)
-            return decoder.decoder_projector(output[:, 0]), state
+    def _walk(
+        self,
+        encoded: torch.Tensor,
+        clips: torch.Tensor,
+        frames: torch.Tensor,
+        limits: torch.Tensor,
+        memory: torch.Tensor,
+        rank: int = 0,
+    ) -> tuple[list[Path], list[torch.Tensor]]:
+        """Greedy decoding of all rows in step, but for a first token of this `rank`. Also the memory before each step.
 
-        predicted, state = predict(torch.full_like(rows, config.blank_token_id), None)
+        The host looks only now and then whether they have ended.
+        """
+        config, stalled = self._model.config, torch.zeros_like(frames)
+        durations = torch.tensor(config.durations, device=encoded.device)
         history: list[torch.Tensor] = []
-        while len(history) % STEPS_PER_SYNC or bool((frames < lengths).any()):
-            logits = self._model.joint(predicted, encoded[rows, frames.clamp(max=encoded.shape[1] - 1)]).float()
-            logprobs, tokens = logits[:, : config.vocab_size].log_softmax(-1).max(-1)
-            skips = durations[logits[:, config.vocab_size :].argmax(-1)]
-            spoke = (tokens != config.blank_token_id) & (frames < lengths)
-            history.append(torch.stack([spoke.float(), tokens.float(), frames.float(), skips.float(), logprobs], -1))
+        memories = []
+        while not history or len(history) % STEPS_PER_SYNC or bool((frames < limits).any()):
+            memories.append(memory)
+            logits = self._model.joint(memory[0], encoded[clips, frames.clamp(max=encoded.shape[1] - 1)]).float()
+            logprobs, two = logits[:, : config.vocab_size].log_softmax(-1).topk(2)
+            tokens, skips = two[:, rank], durations[logits[:, config.vocab_size :].argmax(-1)]
+            columns = frames < limits, tokens, frames, skips, logprobs[:, rank], logprobs[:, 0] - logprobs[:, 1]
+            history.append(torch.stack(columns, -1))
 
-            moved, moved_state = predict(tokens, state)
-            predicted = torch.where(spoke[:, None], moved, predicted)
-            state = tuple(torch.where(spoke[:, None], new, old) for new, old in zip(moved_state, state, strict=True))
+            spoke = tokens != config.blank_token_id
+            memory = torch.where(spoke[:, None], self._predict(tokens, memory), memory)
             skips = skips.maximum((~spoke | (stalled + 1 >= config.max_symbols_per_step)).long())
             stalled = torch.where(skips == 0, stalled + 1, 0)
-            frames = frames + skips
-        return [
-            [
-                Emission(int(token), int(frame), int(skip), logprob)
-                for spoke, token, frame, skip, logprob in steps
-                if spoke
-            ]
+            frames, rank = frames + skips, 0
+        paths = [
+            [Emission(int(token), int(frame), int(skip), *rest) for real, token, frame, skip, *rest in steps if real]
             for steps in torch.stack(history, 1).tolist()
         ]
+        return paths, memories
+
+    def _predict(self, tokens: torch.Tensor, memory: torch.Tensor | None) -> torch.Tensor:
+        """A memory is the predictor's output, then its layers' hidden states, then their cells."""
+        decoder = self._model.decoder
+        output, state = decoder.lstm(
+            decoder.embedding(tokens[:, None]), None if memory is None else memory[1:].chunk(2)
+        )
+        return torch.cat([decoder.decoder_projector(output[:, 0])[None], *state])

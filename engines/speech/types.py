@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
 SAMPLE_BYTES: dict[Encoding, int] = {"pcm_s16le": 2, "pcm_f32le": 4, "mulaw": 1, "alaw": 1}
+LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in another scale
 
 # The audio that a sender may have in the engine before it must wait, and how much `Credit` gathers before it is sent.
 WINDOW_BYTES = 512 << 10
@@ -20,6 +21,8 @@ class SpeechRequest:
     channels: int = 1
     partials: bool = True
     endpointing_ms: int = 500
+    rivals: bool = False  # words come with their rivals
+    acknowledge: bool = False  # send `Reached`
 
     @property
     def bytes_per_second(self) -> int:
@@ -45,11 +48,21 @@ class End:
 
 
 @dataclass(frozen=True, slots=True)
+class Rival:
+    """What may have been said instead of a word and the `replaces - 1` after it."""
+
+    replaces: int
+    words: tuple[str, ...]
+    cost: float  # how much less likely that is, in natural logs
+
+
+@dataclass(frozen=True, slots=True)
 class Word:
     word: str
     start: float
     end: float
     confidence: float
+    rivals: tuple[Rival, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,5 +92,12 @@ class Credit:
     size: int
 
 
+@dataclass(frozen=True, slots=True)
+class Reached:
+    """Every segment that ends within this many bytes of the stream's start has had its final."""
+
+    position: int
+
+
 SpeechInput = Audio | Flush | End
-SpeechEvent = Partial | Final | Done | Credit
+SpeechEvent = Partial | Final | Done | Credit | Reached

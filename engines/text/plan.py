@@ -25,7 +25,7 @@ class Plan:
     max_tokens: int
     end_tokens: frozenset[int]
     hidden_tokens: frozenset[int]  # they leave no text
-    stop_tokens: list[list[int]]  # stop words that no text would show, because they hold a hidden token
+    stop_tokens: list[list[int]]  # given as tokens, or words that no text would show because they hold a hidden one
     stop_starts: frozenset[str]  # the unfinished stop words that a stream must hold back
     bias: dict[int, float]
     banned: dict[int, dict[tuple[int, ...], list[int]]]  # by length: after these tokens, never those
@@ -64,10 +64,11 @@ class Planner:
             max_tokens=self._max_tokens(len(prompt), options),
             end_tokens=frozenset(() if options.ignore_eos else end_tokens),
             hidden_tokens=hidden,
-            stop_tokens=[tokens for tokens in map(vocabulary.encode, options.stop) if not hidden.isdisjoint(tokens)],
+            stop_tokens=[tokens for tokens in map(vocabulary.encode, options.stop) if not hidden.isdisjoint(tokens)]
+            + [list(tokens) for tokens in options.stop_tokens],
             stop_starts=frozenset(stop[:end] for stop in options.stop for end in range(1, len(stop))),
             bias=self._bias(options),
-            banned=self._banned(options.bad_words),
+            banned=self._banned(options),
             grammar=grammar,
             arrival_ns=arrival_ns,
         )
@@ -135,11 +136,12 @@ class Planner:
         self._checked(list(bias), "The bias")
         return dict(bias)
 
-    def _banned(self, words: tuple[str, ...]) -> dict[int, dict[tuple[int, ...], list[int]]]:
+    def _banned(self, options: Options) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        # Inside a sentence, the space belongs to the word's token.
+        spellings = {spelling for word in options.bad_words for spelling in (word, " " + word.lstrip(" "))}
         banned: dict[int, dict[tuple[int, ...], list[int]]] = {}
-        for word in words:
-            for spelling in {word, " " + word.lstrip(" ")}:  # inside a sentence, the space belongs to the word's token
-                if tokens := self._checked(self.vocabulary.encode(spelling), "bad_words"):
-                    *before, last = tokens
-                    banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+        for tokens in (*map(self.vocabulary.encode, spellings), *map(list, options.bad_tokens)):
+            if self._checked(tokens, "bad_words"):
+                *before, last = tokens
+                banned.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
         return banned

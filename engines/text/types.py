@@ -43,11 +43,13 @@ class Options:
     logit_bias: dict[int, float] = field(default_factory=dict)
     word_bias: tuple[tuple[str, float], ...] = ()
     bad_words: tuple[str, ...] = ()
+    bad_tokens: tuple[tuple[int, ...], ...] = ()
     guide: Guide | None = None
 
     end_id: int | None = None  # None: the model's own
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
+    stop_tokens: tuple[tuple[int, ...], ...] = ()
     keep_stop: bool = False
 
     beam_width: int = 1

@@ -12,13 +12,14 @@ from parley.commands import CommandError
 CONFIG = "serve_config.yaml"
 
 
-def default_config() -> Path:
+def packaged_config() -> Path:
+    """A wheel has it inside the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
-    return next(path for path in (Path(CONFIG), package / CONFIG, package.parent / CONFIG) if path.is_file())
+    return next(path for path in (package / CONFIG, package.parent / CONFIG) if path.is_file())
 
 
 def serve(path: Path | None) -> None:
-    path = path or default_config()
+    path = path or (Path(CONFIG) if Path(CONFIG).is_file() else packaged_config())
     log_to_stderr()
     # In /tmp, because HAProxy's sockets lie below it and a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as folder:

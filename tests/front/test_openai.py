@@ -80,6 +80,7 @@ def test_models(client):
         "tensorrt_llm_bls",
         "asr",
         "kaldi_online",
+        "tensorrt_llm",
     ]
     assert client.models.retrieve("ensemble").id == "ensemble"
     with pytest.raises(openai.NotFoundError):

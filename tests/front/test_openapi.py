@@ -10,9 +10,11 @@ from tests.support.local import LocalServer, assert_at_rest
 
 def test_every_example_runs(server):
     posts = {
-        path: item["post"] for path, item in server.http.get("/openapi.json").json()["paths"].items() if "post" in item
+        path: item["post"]
+        for path, item in server.http.get("/openapi.json").json()["paths"].items()
+        if "requestBody" in item.get("post", ())
     }
-    assert len(posts) == 4
+    assert len(posts) == 5
     for path, operation in posts.items():
         example = operation["requestBody"]["content"]["application/json"]["example"]
         names = {parameter["name"]: parameter["schema"]["default"] for parameter in operation.get("parameters", ())}

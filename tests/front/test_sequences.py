@@ -69,7 +69,7 @@ def joined(messages):
 async def test_audio_and_marks_keep_their_order_within_the_window(seed):
     rng, worker, sent = random.Random(seed), Worker(), []
     request = SpeechRequest(model="asr", correlation_id="a")
-    sequence = Sequence(request, worker, Backlog(Disk(1 << 30, 1 << 30)), lambda: None)
+    sequence = Sequence(request, worker, Backlog(Disk(1 << 30, 1 << 30)), lambda cause: None)
     for _ in range(150):
         if rng.random() < 0.2:
             sent.append(Flush())

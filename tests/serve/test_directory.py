@@ -5,6 +5,7 @@ import pytest
 
 from deployments import directory
 from deployments.directory import Directory, DirectoryClient
+from deployments.peers import Peers
 from engines.types import ParleyError
 
 KEY = "asr", "call-1"
@@ -27,7 +28,7 @@ async def ingresses(monkeypatch):
     for name, seconds in {"BEAT": 0.01, "GATHERING": 0.2, "SILENT": 0.5, "RECHECK": 0.01}.items():
         monkeypatch.setattr(directory, f"{name}_SECONDS", seconds)
     place = Place()
-    first, second = DirectoryClient(place), DirectoryClient(place)
+    first, second = (DirectoryClient(place, Peers("127.0.0.1")) for _ in range(2))
     assert await first.claim(KEY)
     yield place, first, second
     first.close()

@@ -1,5 +1,6 @@
 """Other ways to start on real Ray: the default proxy, and `parley serve`."""
 
+import asyncio
 import ipaddress
 import signal
 
@@ -12,6 +13,7 @@ from tests.support import tiny
 from tests.support.cluster import served, small_config
 from tests.support.local import eventually
 from tests.support.models import CLIPS, PROMPTS
+from tests.triton.support import check_tritons_clients
 
 
 async def test_the_default_proxy():
@@ -22,6 +24,7 @@ async def test_the_default_proxy():
         async with text.client(server.url) as http:
             assert (await generate(http, PROMPTS[0])).startswith(" Paris.")
         await check_vanishing_clients(server.url)
+        await asyncio.to_thread(check_tritons_clients, server)
 
 
 def test_parley_serve_stays_on_loopback_and_stops_cleanly(tmp_path):

@@ -1,4 +1,4 @@
-"""The real `serve run`, in HAProxy mode, with two workers."""
+"""The real `serve run`, in HAProxy mode, with two workers and two ingresses."""
 
 import asyncio
 import json
@@ -12,11 +12,12 @@ from tests.serve.checks import check_vanishing_clients, generate
 from tests.support.cluster import served, small_config
 from tests.support.local import assert_at_rest, eventually
 from tests.support.models import CLIPS, PROMPTS, SMOL, reference, reference_greedy
+from tests.triton.support import check_tritons_clients
 
 
 @pytest.fixture(scope="module")
 def two_workers():
-    with served(small_config(workers={"replicas": 2})) as server:
+    with served(small_config(workers={"replicas": 2}, ingress={"replicas": 2})) as server:
         eventually(lambda: len(server.status()["workers"]) == 2, seconds=300)
         assert bool(server.processes("haproxy.cfg")) == haproxy_can_run()
         yield server
@@ -43,6 +44,10 @@ async def test_50_interleaved_sequences_and_text_each_equal_their_solo_run(two_w
         expected = [reference_greedy(SMOL, prompt, 16) for prompt in PROMPTS[:8]]
         assert await replies == reference(SMOL)[1].batch_decode(expected, skip_special_tokens=True)
     assert_at_rest(url)
+
+
+def test_tritons_clients(two_workers):
+    check_tritons_clients(two_workers)
 
 
 async def test_vanished_clients_leave_nothing_behind(two_workers):

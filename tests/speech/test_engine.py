@@ -25,7 +25,7 @@ class Fingerprints:
 
     path, pass_seconds, mute = "fingerprints", 12.0, False
 
-    def transcribe(self, clips):
+    def transcribe(self, clips, with_rivals=()):
         for _ in range(5):
             yield
         if any(clip.min() == -1 for clip in clips):

@@ -30,13 +30,15 @@ def free_port():
 def small_config(**args):
     config = yaml.safe_load((ROOT / "configs/small.yaml").read_text())
     config["http_options"]["port"] = free_port()
-    config["applications"][0]["args"] |= args
+    config["applications"][0]["args"] |= {"grpc": {"port": free_port()}} | args
     return config
 
 
 class Served:
-    def __init__(self, process, url, log):
-        self.process, self.url, self._log = process, url, log
+    def __init__(self, process, config, log):
+        self.process, self._log = process, log
+        self.url = f"http://127.0.0.1:{config['http_options']['port']}"
+        self.grpc = f"127.0.0.1:{config['applications'][0]['args'].get('grpc', {}).get('port', 8001)}"
         self._seen = set()
 
     @property
@@ -94,7 +96,7 @@ def served(config, command=("serve", "run"), haproxy=True, environment=None, wai
                 stderr=log,
                 preexec_fn=_heed_interrupts,
             )
-        server = Served(process, f"http://127.0.0.1:{config['http_options']['port']}", home / "log")
+        server = Served(process, config, home / "log")
         try:
             if wait:
                 eventually(server.ready, seconds=600)

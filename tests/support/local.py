@@ -9,11 +9,12 @@ import time
 import httpx
 import uvicorn
 
-from app.api import create_app
+from app.front import Front
 from app.settings import Settings
 from deployments.directory import Directory, DirectoryClient
 from deployments.link.client import LinkedBackend
 from deployments.link.server import LinkServer
+from deployments.peers import Peers
 from engines.host import Host
 
 
@@ -32,7 +33,8 @@ class LocalServer:
     """It has an event loop of its own, so that it serves tests of any kind."""
 
     def __init__(self, args):
-        self.args, self.settings = args, Settings.read(args)
+        self.args, self.settings = args | {"grpc": {"port": 0}}, Settings.read(args)
+        self.grpc_of = {}  # each ingress's gRPC address, by its URL
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.directory = Directory()
@@ -41,6 +43,7 @@ class LocalServer:
     def __enter__(self):
         self.run(self._start_worker())
         self.url = self._stack.enter_context(self.ingress())
+        self.grpc = self.grpc_of[self.url]
         self.http = self._stack.enter_context(httpx.Client(base_url=self.url, timeout=300, trust_env=False))
         return self
 
@@ -56,27 +59,35 @@ class LocalServer:
     @contextlib.contextmanager
     def ingress(self, **args):
         """Another ingress in front of the same worker, perhaps with other settings."""
-        backend, ids = LinkedBackend(LocalWorkers(self.link)), self.run(self._join_directory())
-        config = uvicorn.Config(
-            create_app(Settings.read(self.args | args), backend, ids), log_level="warning", lifespan="off"
-        )
-        server, listener = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0), backlog=2048)
+        backend = LinkedBackend(LocalWorkers(self.link))
+        front, ids, peers, grpc_port = self.run(self._start_front(Settings.read(self.args | args), backend))
+        server = uvicorn.Server(uvicorn.Config(front.http, log_level="warning", lifespan="off"))
+        listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         serving = asyncio.run_coroutine_threadsafe(server.serve([listener]), self._loop)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.grpc_of[url] = f"127.0.0.1:{grpc_port}"
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield url
         finally:
             server.should_exit = True
             serving.result()
+            self.run(front.close())
             self._loop.call_soon_threadsafe(ids.close)
+            self._loop.call_soon_threadsafe(self.directory.leave, peers.grant)
+            self.run(peers.close())
             self.run(backend.close())
 
-    async def _join_directory(self):
+    async def _start_front(self, settings, backend):
         def call(method, *arguments):
             answer = self._loop.create_future()
             answer.set_result(getattr(self.directory, method)(*arguments))
             return answer
 
-        return DirectoryClient(call)
+        peers = Peers("127.0.0.1")
+        await peers.start()
+        ids = DirectoryClient(call, peers)
+        front = Front(settings, backend, ids)
+        return front, ids, peers, await front.start_grpc()
 
     async def _start_worker(self):
         self.host = Host("cpu", threads=2)

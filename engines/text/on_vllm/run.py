@@ -69,7 +69,7 @@ class Run:
         return self._ledger.ending()
 
     async def _choose(self, llm: AsyncLLM, index: int) -> None:
-        """After a restart the same request is made again, so that its seed, penalties and guide take the same course."""
+        """After a restart the same request is made again, so its seed, penalties and guide take the same course."""
         plan = self._plan
         while not (choice := self._choices[index]).finished:
             tokens, start = choice.reply.tokens, self._starts[index]

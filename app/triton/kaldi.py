@@ -1,0 +1,112 @@
+"""The inputs and outputs of Kaldi's `kaldi_online`."""
+
+import asyncio
+import functools
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from app.options import invalid
+from app.settings import SpeechModel
+from app.triton import lattice
+from app.triton.signatures import KALDI_OUTPUTS
+from app.triton.symbols import Symbols
+from app.triton.tensors import LONGEST_ID, Inference
+from app.validation import shown
+from engines.speech.types import LOUDEST, Rival, Word
+
+FULL_SCALE = 32768  # Kaldi's floats have the range of 16-bit samples
+
+
+@dataclass(slots=True)
+class Chunk:
+    model: str
+    correlation_id: str
+    request_id: str
+    start: bool
+    end: bool
+    outputs: list[str]
+    audio: bytes  # pcm_f32le
+
+
+def read_chunk(inference: Inference, name: str, model: SpeechModel) -> Chunk:
+    correlation_id = inference.parameters.get("sequence_id")
+    start, end = (inference.parameters.get(flag, False) for flag in ("sequence_start", "sequence_end"))
+    if not correlation_id:
+        raise invalid(f"A request to {shown(inference.model)} must specify a non-zero or non-empty correlation ID.")
+    if type(correlation_id) is int and -(2**63) <= correlation_id < 2**64:
+        correlation_id = str(correlation_id % 2**64)  # gRPC's clients send a uint64 in a signed field
+    if not isinstance(correlation_id, str) or len(correlation_id) > LONGEST_ID:
+        raise invalid(
+            f"sequence_id: should be a uint64 or {LONGEST_ID} characters at most, not {shown(correlation_id)}."
+        )
+    if not isinstance(start, bool) or not isinstance(end, bool):
+        raise invalid("sequence_start and sequence_end should be true or false.")
+    outputs = inference.outputs or list(KALDI_OUTPUTS)
+    return Chunk(name, correlation_id, inference.id, start, end, outputs, _audio(inference, model.chunk_samples))
+
+
+def _audio(inference: Inference, most: int) -> bytes:
+    if inference.inputs.keys() != {"WAV_DATA", "WAV_DATA_DIM"}:
+        raise invalid(f"The inputs should be WAV_DATA and WAV_DATA_DIM, not {shown(list(inference.inputs))}.")
+    samples, valid = inference.inputs["WAV_DATA"], inference.inputs["WAV_DATA_DIM"]
+    if samples.dtype != np.float32 or valid.dtype.kind not in "iu":
+        raise invalid("WAV_DATA should be FP32, and WAV_DATA_DIM INT32.")
+    if samples.shape[:-1] not in ((), (1,)) or valid.size != 1:
+        raise invalid("A request of a sequence must specify batch-size 1.")
+    if samples.size > most:
+        raise invalid(f"WAV_DATA has {samples.size} samples, and the model's chunk_samples is {most}.")
+    if not 0 <= valid.item() <= samples.size:
+        raise invalid(f"WAV_DATA_DIM is {valid.item()}, and WAV_DATA has {samples.size} samples.")
+    samples = samples.ravel()[: valid.item()]
+    if len(bad := np.flatnonzero(~(np.abs(samples) <= LOUDEST * FULL_SCALE))):
+        raise invalid(f"WAV_DATA: sample {bad[0]} is {samples[bad[0]]:g}; samples are numbers within ±{FULL_SCALE}.")
+    return (samples / np.float32(FULL_SCALE)).tobytes()
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def bare(word: str) -> str:
+    """Lower case and without punctuation, but for what joins the parts of a word or a number. It may be empty."""
+
+    def keep(match: re.Match[str]) -> str:
+        mark, before, after = match[0], word[: match.start()][-1:], word[match.end() :][:1]
+        if unicodedata.category(mark)[0] in "MS" or (mark == "%" and before.isdigit()):
+            return mark
+        joins = (mark in "'-" and before.isalnum() and after.isalnum()) or (before.isdigit() and after.isdigit())
+        return mark if joins and not mark.isspace() else ""
+
+    word = word.lower().replace("’", "'")
+    return re.sub(r"[\W_]", keep, word)
+
+
+def bare_words(words: list[Word]) -> list[Word]:
+    """A rival that differed only in case or punctuation is no rival any more."""
+    texts, kept = [bare(word.word) for word in words], []
+    for index, (word, text) in enumerate(zip(words, texts, strict=True)):
+        rivals: dict[tuple[str, ...], Rival] = {}
+        for rival in word.rivals:
+            replaced = tuple(filter(None, texts[index : index + rival.replaces]))
+            if (said := tuple(filter(None, map(bare, rival.words)))) != replaced:
+                rivals.setdefault(said, Rival(len(replaced), said, rival.cost))
+        if text:
+            kept.append(replace(word, word=text, rivals=tuple(rivals.values())))
+    return kept
+
+
+async def final_outputs(chunk: Chunk, words: list[Word], seconds: float, symbols: Symbols) -> dict[str, bytes]:
+    outputs = {}
+    if "RAW_LATTICE" in chunk.outputs:
+        rivals = {said for word in words for rival in word.rivals for said in rival.words}
+        ids = await symbols.ids({word.word for word in words}, rivals)
+        outputs["RAW_LATTICE"] = await asyncio.to_thread(lattice.write, words, seconds, ids)
+    if "TEXT" in chunk.outputs:
+        outputs["TEXT"] = "".join(f"{word.word} " for word in words).encode()
+    if "CTM" in chunk.outputs:
+        name = re.sub(r"\s", "_", chunk.correlation_id)  # or it would make columns and lines of its own
+        outputs["CTM"] = "".join(
+            f"{name} 0  {word.start:.2f} {word.end - word.start:.2f} {word.word} {word.confidence:.2f}\n"
+            for word in words
+        ).encode()
+    return outputs

@@ -1,0 +1,97 @@
+"""KServe's methods, for both transports. Replies are plain data, in the shape of its JSON."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from app.backend import Backend, Directory
+from app.health import answering, check_version
+from app.options import invalid, without_unsupported
+from app.sequences import Sequences
+from app.settings import Settings, SpeechModel
+from app.triton import kaldi, signatures, text
+from app.triton.statistics import Statistics, Timing
+from app.triton.tensors import Answer, Inference
+from app.triton.utterance import Connection
+from app.triton.utterances import Utterances
+from app.validation import did_you_mean, shown
+
+EXTENSIONS = "sequence", "binary_tensor_data", "model_configuration", "model_repository", "statistics", "generate"
+
+
+class Service:
+    def __init__(self, settings: Settings, backend: Backend, directory: Directory, sequences: Sequences) -> None:
+        self.settings, self._backend = settings, backend
+        self.statistics = Statistics(directory)
+        self._utterances = Utterances(settings, sequences, directory)
+
+    def server_metadata(self) -> dict[str, Any]:
+        return {"name": "parley", "version": version("parley-serve"), "extensions": list(EXTENSIONS)}
+
+    async def ready(self, asked: str | None = None, version: str | None = None) -> bool:
+        needed = self.settings.models if asked is None else [self._find(asked, version)]
+        return (await answering(self._backend)).issuperset(needed)
+
+    def model_metadata(self, asked: str, version: str | None) -> dict[str, Any]:
+        self._find(asked, version)
+        return signatures.metadata(self.settings, asked)
+
+    def model_config(self, asked: str, version: str | None) -> dict[str, Any]:
+        self._find(asked, version)
+        return signatures.config(self.settings, asked)
+
+    async def index(self, only_ready: bool) -> list[dict[str, str]]:
+        up, down = {"state": "READY", "reason": ""}, {"state": "UNAVAILABLE", "reason": "no worker answers for it"}
+        ready = await answering(self._backend)
+        return [
+            {"name": name, "version": "1"} | (up if model in ready else down)
+            for name, model in self.settings.names().items()
+            if model in ready or not only_ready
+        ]
+
+    async def model_statistics(self, asked: str | None, version: str | None) -> dict[str, Any]:
+        names = {asked: self._find(asked, version)} if asked else self.settings.names()
+        return {"model_stats": await self.statistics.report(names)}
+
+    async def symbol_table(self, asked: str, version: str | None) -> str:
+        self._find(asked, version)
+        return await self._utterances.symbols[self.settings.find(asked, "transcribe")].table()
+
+    def infer(self, inference: Inference, connection: Connection | None = None) -> AsyncGenerator[Answer]:
+        """Refuses at once what it can. Without a connection to stream on, there is exactly one answer."""
+        name = self._find(inference.model, inference.version)
+        model = self.settings.model(name)
+        known = signatures.KALDI_OUTPUTS if isinstance(model, SpeechModel) else text.signature_for(inference).outputs
+        for output in inference.outputs:
+            if output not in known:
+                raise invalid(f"Model {inference.model!r} has no output {shown(output)}.{did_you_mean(output, known)}")
+        if isinstance(model, SpeechModel):
+            without_unsupported(inference.parameters)
+            return self._timed(name, kaldi.read_chunk(inference, name, model), connection)
+        return self._timed(name, text.Batch(inference, name, model, can_stream=connection is not None), connection)
+
+    async def _timed(
+        self, model: str, work: kaldi.Chunk | text.Batch, connection: Connection | None
+    ) -> AsyncGenerator[Answer]:
+        with self.statistics.timing(model) as timing:
+            async with aclosing(self._answers(work, connection, timing)) as answers:
+                async for answer in answers:
+                    timing.succeeded = answer.last
+                    yield answer
+
+    def _answers(
+        self, work: kaldi.Chunk | text.Batch, connection: Connection | None, timing: Timing
+    ) -> AsyncGenerator[Answer]:
+        return work.answers(self._backend, timing) if isinstance(work, text.Batch) else self._hear(work, connection)
+
+    async def _hear(self, chunk: kaldi.Chunk, connection: Connection | None) -> AsyncGenerator[Answer]:
+        outputs = await self._utterances.submit(chunk, connection)
+        yield Answer({name: np.array([[value]], object) for name, value in outputs.items()}, last=True)
+
+    def _find(self, asked: str, version: str | None) -> str:
+        name = self.settings.find(asked)
+        check_version(asked, version)
+        return name

@@ -1,0 +1,82 @@
+"""The word ids of a model's lattices.
+
+A recogniser can spell any word, so no table is complete. A word that the user's `words.txt` lacks takes its id from a
+hash, which gives it the same id on every ingress and after a restart. The directory keeps the way back, and settles
+collisions.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from app.backend import Directory
+from app.validation import shown
+from engines.types import SetupError
+
+HASHED = range(2**24, 2**31 - 1)
+MOST_NEW_WORDS = 1_000_000  # rivals, which are often no real words, may take up half
+UNKNOWN = "<unk>"
+
+
+def read_words(path: str) -> dict[str, int]:
+    try:
+        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"words: {path} cannot be read as UTF-8 text: {error}.") from None
+    ids: dict[str, int] = {}
+    taken: set[int] = set()
+    for number, line in enumerate(lines, 1):
+        match line.split():
+            case []:
+                continue
+            case [word, digits] if digits.isdecimal() and len(digits) <= 10 and int(digits) < HASHED.stop:
+                if word in ids or int(digits) in taken:
+                    raise SetupError(f"words: line {number} of {path} repeats a word or an id: {shown(line)}.")
+                ids[word] = int(digits)
+                taken.add(int(digits))
+            case _:
+                raise SetupError(f"words: line {number} of {path} should be a word and its id, not {shown(line)}.")
+    return ids
+
+
+class Symbols:
+    def __init__(self, model: str, path: str | None, directory: Directory) -> None:
+        self._model, self._directory, self._has_lexicon = model, directory, path is not None
+        given = read_words(path) if path else {}
+        self._fixed = {0: "<eps>"} | {number: word for word, number in given.items()}
+        # LibriSpeech's table is in capitals. Where a table has both, the word in lower case wins.
+        self._ids = {word.lower(): number for word, number in given.items() if number}
+        self._ids |= {word: number for word, number in given.items() if word == word.lower() and number}
+        if UNKNOWN not in self._ids:
+            self._ids[UNKNOWN] = self._free_from(HASHED.start)
+            self._fixed[self._ids[UNKNOWN]] = UNKNOWN
+
+    async def ids(self, words: set[str], rivals: set[str]) -> dict[str, int]:
+        """Of all of `words`, and of those `rivals` that deserve one: with a lexicon, those that are in it."""
+        await self._enter(words, MOST_NEW_WORDS)
+        if not self._has_lexicon:
+            await self._enter(rivals, MOST_NEW_WORDS // 2)
+        known = {word: self._ids[word] for word in words | rivals if word in self._ids}
+        return dict.fromkeys(words, self._ids[UNKNOWN]) | known
+
+    async def table(self) -> str:
+        words = await self._directory.words(self._model) | self._fixed
+        return "".join(f"{words[number]} {number}\n" for number in sorted(words))
+
+    async def _enter(self, words: Iterable[str], most: int) -> None:
+        wishes = {word: self._free_from(_hashed(word)) for word in words if word not in self._ids}
+        while wishes:
+            owners = await self._directory.enter_words(self._model, wishes, most)
+            self._ids |= {word: number for word, number in wishes.items() if owners.get(number) == word}
+            wishes = {
+                word: self._free_from(number + 1) for word, number in wishes.items() if owners.get(number, word) != word
+            }
+
+    def _free_from(self, number: int) -> int:
+        while number in self._fixed or number not in HASHED:
+            number = number + 1 if number in HASHED else HASHED.start
+        return number
+
+
+def _hashed(word: str) -> int:
+    return HASHED[int.from_bytes(hashlib.blake2b(word.encode(), digest_size=8).digest()) % len(HASHED)]

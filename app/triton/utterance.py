@@ -1,0 +1,133 @@
+"""One of Triton's sequences: its chunks are separate requests, and each waits for its own answer."""
+
+import asyncio
+import contextvars
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+
+from app.sequences import Sequence
+from app.triton.kaldi import Chunk, bare, bare_words
+from app.validation import shown
+from engines.speech.types import Done, Final, Partial, Reached, Word
+from engines.types import Code, Failure, ParleyError
+
+MOST_WORDS = 200_000  # about 20 hours, which are kept for the last chunk's lattice
+
+
+class Connection:
+    """A gRPC stream. It holds the IDs that it starts, and can be told of a failure that no request is waiting for."""
+
+    def __init__(self, tell: Callable[[str, Failure], Awaitable[None]]) -> None:
+        self.tell = tell
+        self.utterances: set[Utterance] = set()
+        self._stalled_since: float | None = None
+        self._stalled = 0.0
+
+    def clock(self) -> float:
+        """It stands still while we are the ones not reading."""
+        return (self._stalled_since or time.monotonic()) - self._stalled
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        self._stalled_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._stalled += time.monotonic() - self._stalled_since
+            self._stalled_since = None
+
+
+class Utterance:
+    def __init__(self, sequence: Sequence, connection: Connection | None, idle_seconds: float) -> None:
+        self.connection, self.words, self.seconds = connection, list[Word](), 0.0
+        self._sequence, self._idle_seconds = sequence, idle_seconds
+        self._clock = connection.clock if connection else time.monotonic
+        self._active, self._request_id = self._clock(), ""
+        self._settled = self._guess = ""
+        self._sent = self._reached = 0
+        self._waiting: deque[tuple[float, asyncio.Future[str]]] = deque()  # each until this many bytes are reached
+        # It outlives the request that started it.
+        self.task = asyncio.create_task(self._listen(), context=contextvars.Context())
+        self._watch()
+        self.task.add_done_callback(self._finish)
+        if connection:
+            connection.utterances.add(self)
+
+    @property
+    def ended(self) -> bool:
+        return self._sequence.ended
+
+    def take(self, chunk: Chunk) -> asyncio.Future[str]:
+        """The text so far, once the worker is past this chunk. After the last one, `words` is complete."""
+        self._request_id, self._sent = chunk.request_id, self._sent + len(chunk.audio)
+        self._sequence.feed(chunk.audio)
+        chunk.audio = b""  # what must wait does so on disk
+        if chunk.end:
+            self._sequence.end()
+        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._waiting.append((math.inf if chunk.end else self._sent, answer))
+        self._answer_up_to(self._reached)
+        return answer
+
+    def end(self, code: Code, cause: str) -> None:
+        """Without a result. The chunks that it has taken still get their answers."""
+        self._sequence.end(self._failure(code, cause))
+
+    def cancel(self) -> None:
+        self._sequence.close(self._failure(Code.INVALID_REQUEST, "was cancelled along with one of its requests"))
+        self.task.cancel()
+
+    def _failure(self, code: Code, cause: str) -> Failure:
+        return Failure(code, f"Sequence {shown(self._sequence.request.correlation_id)} {cause}.")
+
+    async def _listen(self) -> None:
+        with closing(self._sequence):
+            while not isinstance(event := await self._sequence.receive(), Done | Failure):
+                if isinstance(event, Final):
+                    self._settle(bare_words(event.words))
+                elif isinstance(event, Partial):
+                    self._guess = " ".join(filter(None, map(bare, event.text.split())))
+                elif isinstance(event, Reached):
+                    self._reached = event.position
+                    self._answer_up_to(event.position)
+        if isinstance(event, Done):
+            self.seconds = event.duration
+            self._answer_up_to(math.inf)
+        elif self._waiting:
+            self._fail_waiting(event)
+        elif self.connection:
+            await self.connection.tell(self._request_id, event)
+
+    def _settle(self, words: list[Word]) -> None:
+        self.words += words
+        self._settled, self._guess = self._settled + "".join(f"{word.word} " for word in words), ""
+        if len(self.words) > MOST_WORDS:
+            self.end(Code.TOO_LARGE, f"has more than the limit of {MOST_WORDS:,} words")
+
+    def _answer_up_to(self, position: float) -> None:
+        text = None
+        while self._waiting and self._waiting[0][0] <= position:
+            text = (self._settled + self._guess).rstrip() if text is None else text
+            if not (answer := self._waiting.popleft()[1]).done():
+                answer.set_result(text)
+            self._active = self._clock()
+
+    def _fail_waiting(self, failure: Failure) -> None:
+        while self._waiting:
+            if not (answer := self._waiting.popleft()[1]).done():
+                answer.set_exception(ParleyError(failure.code, failure.message))
+
+    def _watch(self) -> None:
+        left = self._idle_seconds - (0 if self._waiting else self._clock() - self._active)
+        if left <= 0:
+            self.end(Code.IDLE_TIMEOUT, f"expired: no chunk arrived for {self._idle_seconds:g} s")
+        self._timer = asyncio.get_running_loop().call_later(max(left, self._idle_seconds / 20), self._watch)
+
+    def _finish(self, _task: asyncio.Task[None]) -> None:
+        self._timer.cancel()
+        self._fail_waiting(self._failure(Code.UNAVAILABLE, "was cancelled"))
+        if self.connection:
+            self.connection.utterances.discard(self)

@@ -1,0 +1,1 @@
+from tests.front.conftest import running, server  # noqa: F401
