@@ -15,6 +15,7 @@ from load_tests import text
 from load_tests.benchmark import NEW_TOKENS, PROMPT_TOKENS, processor, show
 
 CLIENTS, BEAMS = 16, 10
+SETTLE_SECONDS = 1.2  # vLLM's processes spin for a second after their last step, which would slow the other server
 
 
 async def complete(http: httpx.AsyncClient, prompt: str, **options: Any) -> tuple[float, int]:
@@ -60,14 +61,19 @@ async def main() -> None:
     ) -> list[float]:
         """The two take turns on the same prompts, after a round that does not count."""
         batches = [[prompts(tokens) for _ in range(CLIENTS)] for _ in range(rounds + 1)]
-        results = [(await measure(ours, batch), await measure(theirs, batch)) for batch in batches]
+
+        async def turn(http: httpx.AsyncClient, batch: list[str]) -> float:
+            await asyncio.sleep(SETTLE_SECONDS)
+            return await measure(http, batch)
+
+        results = [(await turn(ours, batch), await turn(theirs, batch)) for batch in batches]
         return [statistics.median(column) for column in zip(*results[1:], strict=True)]
 
     print(processor())
     async with ours, theirs:
         for what, measure, rounds, tokens in (
             (f"Tokens a second, {CLIENTS} at once", rate, 3, PROMPT_TOKENS),
-            ("Milliseconds to the first token", first_token, 31, PROMPT_TOKENS),
+            ("Milliseconds to the first token, after 8", first_token, 41, 8),
             (f"Searches of {BEAMS} beams a second, 20 + 20 tokens", searches, 3, 20),
         ):
             parley, vllm = await medians(measure, rounds, tokens)
