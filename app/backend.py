@@ -36,7 +36,7 @@ class Backend(Protocol):
         """Of every worker that answers and is healthy."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Topic(Generic[Q, A]):
     """Something that ingresses ask each other, and the types of its question and its answer."""
 

@@ -114,7 +114,7 @@ def kaldi(tool, *arguments):
 
 
 def archive(path, lattices):
-    path.write_bytes(b"".join(b"u%d \0B%s" % pair for pair in enumerate(lattices)))
+    path.write_bytes(b"".join(b"u%d %s" % pair for pair in enumerate(lattices)))
     return f"ark:{path}"
 
 

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import soxr
 import tritonclient.grpc as grpc
+import tritonclient.grpc.aio as async_grpc
 import tritonclient.http as http
+import tritonclient.http.aio as async_http
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.grpc._utils import _get_inference_request
 from tritonclient.utils import InferenceServerException
@@ -103,9 +105,9 @@ async def test_a_sequence_may_land_on_any_ingress_and_transport(server):
     expected = text_of(await asyncio.to_thread(by_websocket, server, TRAIN))
     with server.ingress() as other:
         async with (
-            http.aio.InferenceServerClient(server.url.removeprefix("http://")) as first,
-            http.aio.InferenceServerClient(other.removeprefix("http://")) as second,
-            grpc.aio.InferenceServerClient(server.grpc_of[other]) as third,
+            async_http.InferenceServerClient(server.url.removeprefix("http://")) as first,
+            async_http.InferenceServerClient(other.removeprefix("http://")) as second,
+            async_grpc.InferenceServerClient(server.grpc_of[other]) as third,
         ):
             await second.infer(**next(chunks(http, HARBOUR, 2**64 - 1)))  # the start below displaces this one
             for turn, (request, same) in enumerate(

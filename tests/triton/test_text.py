@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
+import tritonclient.grpc.aio as async_grpc
 import tritonclient.http as http
+import tritonclient.http.aio as async_http
 from tritonclient.utils import InferenceServerException
 
 from load_tests.triton import inputs
@@ -160,12 +162,12 @@ def test_cancelling_a_call_cancels_its_requests(server):
 
 async def test_the_asyncio_clients(server):
     expected = generated(server)["text_output"]
-    async with http.aio.InferenceServerClient(server.url.removeprefix("http://")) as client:
+    async with async_http.InferenceServerClient(server.url.removeprefix("http://")) as client:
         assert texts(await client.infer("ensemble", inputs(http, text_input=PROMPT, max_tokens=8))) == [expected]
 
     async def requests():
         yield request(text_input=PROMPT, max_tokens=8, stream=True)
 
-    async with grpc.aio.InferenceServerClient(server.grpc) as client:
+    async with async_grpc.InferenceServerClient(server.grpc) as client:
         assert texts(await client.infer(**request(text_input=PROMPT, max_tokens=8))) == [expected]
         assert "".join([texts(result)[0] async for result, _ in client.stream_infer(requests())]) == expected
