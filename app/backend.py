@@ -3,37 +3,60 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from enum import Enum, auto
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from engines.speech.types import SpeechEvent, SpeechInput, SpeechRequest
 from engines.text.types import Output, TextRequest
-from engines.types import Failure, WorkerStatus
+from engines.types import Failure, Task, WorkerStatus
 
-Key = tuple[str, str]  # a model and a correlation ID
+Work = TextRequest | SpeechRequest
+Event = Output | SpeechEvent | Failure
 Q = TypeVar("Q")
 A = TypeVar("A")
 
 ANSWER_SECONDS = 5
 
 
-class Call(Protocol):
-    """One admitted request or sequence."""
+class Terms(Enum):
+    NEW = auto()
+    MOVED = auto()  # it was admitted once, so no count keeps it out
+    ALONE = auto()  # it may be what kills workers
 
-    async def receive(self) -> Output | SpeechEvent | Failure:
-        """The next event. Exactly one of them is an ending, and it is the last."""
+
+class Lost(Enum):
+    """How an attempt ends when its job has not."""
+
+    EVICTED = auto()
+    DIED = auto()
+    DIED_ALONE = auto()
+
+
+class Attempt(Protocol):
+    """A job's place on one worker. It must be closed."""
+
+    def begin(self, request: Work, deliver: Callable[[Event | Lost], None]) -> None: ...
 
     def send(self, message: SpeechInput) -> None: ...
 
     def close(self) -> None:
-        """Cancel the work, unless it has ended. Every call must be closed."""
+        """Cancel the work, unless it has ended."""
 
 
-class Backend(Protocol):
-    async def open(self, request: TextRequest | SpeechRequest) -> Call:
-        """Raises ParleyError if no worker admits it."""
+class Workers(Protocol):
+    async def place(self, label: str, model: str, task: Task, terms: Terms) -> Attempt:
+        """Waits for as long as no worker can take it. Raises ParleyError if all are full."""
 
     async def status(self) -> list[WorkerStatus]:
         """Of every worker that answers and is healthy."""
+
+
+class Key(NamedTuple):
+    """Something that one ingress holds at a time: a correlation ID or, with no model, one of a tenant's slots."""
+
+    tenant: str
+    model: str
+    id: str
 
 
 @dataclass(frozen=True)
@@ -53,9 +76,11 @@ class Peer(Protocol):
 
 
 class Directory(Protocol):
-    """What the ingresses share. It keeps a correlation ID to one of them at a time."""
+    """What the ingresses share."""
 
-    async def claim(self, key: Key) -> bool: ...
+    async def claim(self, key: Key, by_force: bool = False) -> bool: ...
+
+    async def claim_slot(self, key: Key, most: int) -> bool: ...
 
     def release(self, key: Key, cause: Failure | None = None) -> None: ...
 
@@ -66,10 +91,10 @@ class Directory(Protocol):
 
     def answer(self, topic: Topic[Q, A], handler: Callable[[Q], Awaitable[A]]) -> None: ...
 
-    async def enter_words(self, model: str, wishes: dict[str, int], most: int) -> dict[int, str]:
-        """Which words have the wished ids now. A free one is given out while the model has fewer than `most`."""
+    async def enter_words(self, table: str, wishes: dict[str, int], most: int) -> dict[int, str]:
+        """Which words have the wished ids now. A free one is given out while the table has fewer than `most`."""
 
-    async def words(self, model: str) -> dict[int, str]: ...
+    async def words(self, table: str) -> dict[int, str]: ...
 
 
 async def ask_all(directory: Directory, topic: Topic[Q, A], question: Q) -> list[A]:

@@ -1,45 +1,100 @@
-"""Puts the routes and the gRPC service together."""
+"""Puts the routes and the gRPC service together, and takes them down in order."""
 
+import asyncio
+import socket
+from contextlib import suppress
 from importlib.metadata import version
 
 import grpc
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from app import health, stream
-from app.backend import Backend, Directory
-from app.http import status_of
+from app import health, scrape, stream
+from app.access import Access
+from app.backend import Directory, Workers
+from app.gate import Gate
+from app.http import Bodies, status_of
+from app.jobs import STOPPING, Jobs
+from app.metrics import Metrics
 from app.openai import replies as openai_replies
 from app.openai import routes as openai
 from app.sequences import Sequences
 from app.settings import Settings
 from app.triton import generate, rest, rpc
 from app.triton.service import Service
-from engines.types import Code, Failure, ParleyError
+from engines.types import Code, Failure, ParleyError, SetupError
+
+STOPPING_SECONDS = 15  # Serve waits for 30
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class Front:
-    def __init__(self, settings: Settings, backend: Backend, directory: Directory) -> None:
-        sequences = Sequences(backend, directory, settings.limits)
-        self._settings, self._triton = settings, Service(settings, backend, directory, sequences)
+    def __init__(self, settings: Settings, workers: Workers, directory: Directory) -> None:
+        metrics, bodies = Metrics(), Bodies(settings.limits)
+        for model in settings.models:
+            metrics.declare(model)
+        self._settings, self._access = settings, Access(settings)
+        self._jobs = jobs = Jobs(settings, workers, directory, metrics)
+        self._sequences = sequences = Sequences(settings, jobs, directory, metrics)
+        self._triton = Service(settings, workers, jobs, directory, sequences)
+        self._scrape = scrape.routes(settings, workers, directory, metrics, sequences.measure)
         self._grpc: grpc.aio.Server | None = None
-        self.http = _new_app()
-        self.http.include_router(health.routes(settings, backend))
-        self.http.include_router(generate.routes(settings, backend, self._triton.statistics))
-        self.http.include_router(openai.routes(settings, backend))
-        self.http.include_router(stream.routes(settings, sequences))
-        self.http.include_router(rest.routes(self._triton))
+        self._metrics_port: tuple[uvicorn.Server, asyncio.Task[None]] | None = None
+        self._draining: asyncio.Task[None] | None = None
 
-    async def start_grpc(self) -> int:
-        """Returns the port."""
-        self._grpc, port = await rpc.listen(self._triton, self._settings.grpc.host, self._settings.grpc.port)
+        self.http = _new_app()
+        self.http.include_router(health.routes(settings, workers))
+        self.http.include_router(self._scrape)
+        self.http.include_router(generate.routes(settings, bodies, jobs, self._triton.statistics))
+        self.http.include_router(openai.routes(settings, bodies, jobs))
+        self.http.include_router(stream.routes(settings, sequences))
+        self.http.include_router(rest.routes(self._triton, bodies))
+        self.http.add_middleware(Gate, self._access, settings.limits, metrics, _refusal)
+        if origins := settings.allowed_origins:
+            anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+            self.http.add_middleware(CORSMiddleware, origins, allow_private_network=True, **anything)  # type: ignore[arg-type]
+
+    async def listen(self) -> int:
+        """On the ports that are not Serve's. Returns gRPC's."""
+        if (metrics := self._settings.metrics).port:
+            family = socket.AF_INET6 if ":" in metrics.host else socket.AF_INET
+            try:
+                listener = socket.create_server((metrics.host, metrics.port), family=family, reuse_port=True)
+            except OSError as error:
+                raise SetupError(f"metrics: cannot listen on {metrics.host}:{metrics.port}: {error}.") from None
+            server = uvicorn.Server(uvicorn.Config(self._scrape, lifespan="off", access_log=False, log_config=None))
+            self._metrics_port = server, asyncio.create_task(server.serve([listener]))
+        self._grpc, port = await rpc.listen(self._triton, self._access)
         return port
 
-    async def close(self) -> None:
+    def drain(self) -> asyncio.Task[None]:
+        """Another ingress takes over. The task ends once the connections and sequences that are here have."""
+        self._draining = self._draining or asyncio.create_task(self._drain())
+        return self._draining
+
+    async def stop(self) -> None:
+        """Nobody takes over. Audio so far gets its finals, and text some time to end."""
+        self._jobs.stopping = True
+        self._sequences.end_all(STOPPING)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._jobs.at_rest(), STOPPING_SECONDS)
+        self._jobs.fail_all(STOPPING)
         if self._grpc:
-            await self._grpc.stop(None)
+            await self._grpc.stop(1)
+        await self.drain()
+
+    async def _drain(self) -> None:
+        if self._metrics_port:
+            self._metrics_port[0].should_exit = True
+        if self._grpc:
+            await self._grpc.stop(self._settings.ingress.drain_seconds)
+        await self._jobs.at_rest()
+        if self._metrics_port:
+            await self._metrics_port[1]
 
 
 def _new_app() -> FastAPI:
@@ -53,12 +108,12 @@ def _new_app() -> FastAPI:
 
     @app.exception_handler(ParleyError)
     async def refused(http: Request, error: ParleyError) -> Response:
-        status = status_of(error.failure)
-        return _error(http, error.failure, status, {"Retry-After": "1"} if status in (429, 503) else None)
+        return _refusal(http.scope["path"], error.failure)
 
     @app.exception_handler(HTTPException)
     async def misrouted(http: Request, error: HTTPException) -> Response:
-        return _error(http, Failure(Code.INVALID_REQUEST, error.detail), error.status_code, dict(error.headers or {}))
+        failure = Failure(Code.INVALID_REQUEST, error.detail)
+        return _error(http.scope["path"], failure, error.status_code, dict(error.headers or {}))
 
     @app.exception_handler(ClientDisconnect)
     async def left(_http: Request, _error: ClientDisconnect) -> Response:
@@ -67,6 +122,10 @@ def _new_app() -> FastAPI:
     return app
 
 
-def _error(http: Request, failure: Failure, status: int, headers: dict[str, str] | None) -> Response:
-    protocol = openai_replies if http.scope["path"].startswith("/v1/") else generate
+def _refusal(path: str, failure: Failure) -> Response:
+    return _error(path, failure, status := status_of(failure), _HEADERS.get(status))
+
+
+def _error(path: str, failure: Failure, status: int, headers: dict[str, str] | None) -> Response:
+    protocol = openai_replies if path.startswith("/v1/") else generate
     return JSONResponse(protocol.error_body(failure), status, headers)

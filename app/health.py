@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from app.backend import Backend
+from app.backend import Workers
 from app.settings import Settings
 from app.validation import shown
 from engines.types import Code, ParleyError, WorkerStatus
@@ -23,17 +23,17 @@ def check_version(model: str, version: str | None) -> None:
         raise ParleyError(Code.UNKNOWN_MODEL, f"Request for unknown model: {model!r} has no version {shown(version)}.")
 
 
-async def answering(backend: Backend) -> set[str]:
-    return {name for worker in await backend.status() for name in worker.models}
+async def answering(workers: Workers) -> set[str]:
+    return {name for worker in await workers.status() for name in worker.models}
 
 
-def routes(settings: Settings, backend: Backend) -> APIRouter:
+def routes(settings: Settings, workers: Workers) -> APIRouter:
     router = APIRouter(tags=["Health"])
     not_ready: dict[int | str, dict[str, str]] = {400: {"description": "Not ready"}}  # 400 is KServe's choice
     unknown: dict[int | str, dict[str, str]] = {404: {"description": "No such model"}}
 
     async def readiness(*models: str) -> Response:
-        return Response(status_code=200 if (await answering(backend)).issuperset(models) else 400)
+        return Response(status_code=200 if (await answering(workers)).issuperset(models) else 400)
 
     @router.get("/v2/health/live", response_class=Response)
     async def live() -> Response:
@@ -53,12 +53,12 @@ def routes(settings: Settings, backend: Backend) -> APIRouter:
 
     @router.get("/v2/status")
     async def status() -> Status:
-        workers = await backend.status()
+        statuses = await workers.status()
         return Status(
-            requests=sum(worker.requests for worker in workers),
-            sequences=sum(worker.sequences for worker in workers),
-            kv_blocks_in_use=sum(worker.kv_blocks_in_use for worker in workers),
-            workers=workers,
+            requests=sum(worker.requests for worker in statuses),
+            sequences=sum(worker.sequences for worker in statuses),
+            kv_blocks_in_use=sum(worker.kv_blocks_in_use for worker in statuses),
+            workers=statuses,
         )
 
     return router

@@ -17,6 +17,8 @@ from app.validation import shown
 from engines.types import Code, Failure, ParleyError
 
 STATUS = {
+    Code.UNAUTHENTICATED: 401,
+    Code.FORBIDDEN: 403,
     Code.UNKNOWN_MODEL: 404,
     Code.IDLE_TIMEOUT: 408,
     Code.TOO_LARGE: 413,
@@ -24,7 +26,9 @@ STATUS = {
     Code.INTERNAL: 500,
     Code.UNIMPLEMENTED: 501,
     Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
 }
+SMALL_BODY = 64 << 10  # always has room, so that stalled uploads cannot keep ordinary requests out
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
@@ -32,22 +36,32 @@ def status_of(failure: Failure) -> int:
     return STATUS.get(failure.code, 400)
 
 
-async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
-    """The body as a JSON object, whatever its Content-Type says."""
-    return parse_json(await read_body(request, limits))
+class Bodies:
+    """Reads the bodies of one ingress, within one allowance for all that are still arriving."""
 
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._room = limits, max(limits.total_body_mb, limits.body_mb) * 2**20
 
-async def read_body(request: Request, limits: Limits) -> bytes:
-    body, most = bytearray(), limits.body_mb * 2**20
-    try:
-        async with asyncio.timeout(limits.idle_seconds):
-            async for part in request.stream():
-                body += part
-                if max(len(body), int(request.headers.get("content-length", 0))) > most:
-                    raise ParleyError(Code.TOO_LARGE, f"The body is larger than the limit of {limits.body_mb:g} MiB.")
-    except TimeoutError:
-        raise ParleyError(Code.IDLE_TIMEOUT, f"The body did not arrive within {limits.idle_seconds:g} s.") from None
-    return decompress(bytes(body), request.headers.get("content-encoding", "identity").lower(), limits.body_mb)
+    async def json(self, request: Request) -> dict[str, Any]:
+        """The body as a JSON object, whatever its Content-Type says."""
+        return parse_json(await self.read(request))
+
+    async def read(self, request: Request) -> bytes:
+        body, most_mb, seconds = bytearray(), self._limits.body_mb, self._limits.idle_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                async for part in request.stream():
+                    body += part
+                    self._room -= len(part)
+                    if max(len(body), int(request.headers.get("content-length", 0))) > most_mb * 2**20:
+                        raise ParleyError(Code.TOO_LARGE, f"The body is larger than the limit of {most_mb:g} MiB.")
+                    if self._room < 0 and len(body) > SMALL_BODY:
+                        raise ParleyError(Code.OVERLOADED, "The server has no room for more unfinished bodies.")
+        except TimeoutError:
+            raise ParleyError(Code.IDLE_TIMEOUT, f"The body did not arrive within {seconds:g} s.") from None
+        finally:
+            self._room += len(body)
+        return decompress(bytes(body), request.headers.get("content-encoding", "identity").lower(), most_mb)
 
 
 def decompress(body: bytes, encoding: str, most_mb: float) -> bytes:

@@ -125,6 +125,8 @@ class OptionFields(BaseModel):
     distinct: bool | None = _option("Return only beams whose texts differ after trimming.")
 
     echo: bool | None = _option("Put the prompt before the reply.")
+    priority: int | None = _option("The lowest goes first; 0 is the same as none, which is 100.", ge=-(2**31), lt=2**64)
+    deadline_seconds: float | None = _option("The request fails if it takes longer.", gt=0, le=1e6)
 
     @model_validator(mode="before")
     @classmethod
@@ -138,6 +140,8 @@ class OptionFields(BaseModel):
     def over(self, defaults: BaseModel) -> Self:
         """These options, with the gaps filled from `defaults`. A default gives way where it would clash."""
         gaps = {name: value for name, value in defaults if value is not None and getattr(self, name, True) is None}
+        if self.priority == 0:
+            gaps["priority"] = getattr(defaults, "priority", None)
         if "min_tokens" in gaps and self.max_tokens is not None:
             gaps["min_tokens"] = min(gaps["min_tokens"], self.max_tokens)
         if "max_tokens" in gaps:
@@ -170,6 +174,7 @@ class OptionFields(BaseModel):
             "keep_stop": self.include_stop_str_in_output,
             "end_id": None if self.end_id == -1 else self.end_id,
             "ignore_eos": self.ignore_eos or self.end_id == -1,
+            "priority": min(self.priority, 2**31) if self.priority else None,
             "diversity_rate": self.beam_search_diversity_rate,
         }
         options = Options(**route | {name: value for name, value in given.items() if value is not None})
@@ -205,7 +210,7 @@ class OptionFields(BaseModel):
 _SAME_NAME = (
     *("max_tokens", "min_tokens", "n", "temperature", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("beam_width", "length_penalty", "early_stopping", "distinct", "echo"),
+    *("beam_width", "length_penalty", "early_stopping", "distinct", "echo", "deadline_seconds"),
 )
 
 
@@ -213,6 +218,7 @@ class TritonFields(OptionFields):
     """With the options that shape the replies of Triton's routes."""
 
     stream: bool | None = _option("On `generate_stream`, false sends one event.", "stream", "streaming")
+    timeout: int | None = _option("`deadline_seconds` in microseconds; 0 is none.", ge=0, lt=2**64)
     exclude_input_in_output: bool | None = _option("The opposite of `echo`.")
     return_log_probs: bool | None = _option("Adds `cum_log_probs` and `output_log_probs`.")
     return_num_input_tokens: bool | None = _option("Adds `num_input_tokens`.")

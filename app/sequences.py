@@ -1,12 +1,19 @@
 """The ingress's half of a speech sequence, whatever the protocol: its ID, its order, and the audio not yet sent on."""
 
-import time
+import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from weakref import WeakSet
 
-from app.backend import Backend, Call, Directory, Key
+from app.backend import Directory, Key, Topic
 from app.backlog import Backlog, Disk
-from app.settings import Limits
+from app.job import Job
+from app.jobs import Jobs
+from app.metrics import Metrics
+from app.pace import Pace
+from app.settings import Settings
 from app.validation import shown
 from engines.speech.types import (
     CREDIT_BYTES,
@@ -23,19 +30,18 @@ from engines.speech.types import (
 )
 from engines.types import Code, Failure, ParleyError
 
-# A sender is live while it is no further ahead of the clock than this.
-LIVE_PACE, LIVE_LEAD_SECONDS = 1.25, 3.0
+DISPLACE = Topic[Key, None]("displace", Key, type(None))
+DISPLACE_SECONDS = 1  # an ingress that takes longer to answer has probably gone, with the connection that it held
 MOST_WAITING_FLUSHES = 100_000
 
 
 class Sequence:
     def __init__(
-        self, request: SpeechRequest, call: Call, backlog: Backlog, free_id: Callable[[Failure | None], None]
+        self, request: SpeechRequest, job: Job, backlog: Backlog, pace: Pace, free_id: Callable[[Failure | None], None]
     ) -> None:
-        self.request, self._call, self._backlog, self._free_id = request, call, backlog, free_id
-        self._began = time.monotonic()
+        self.request, self._job, self._backlog, self._pace, self._free_id = request, job, backlog, pace, free_id
         self._credit = WINDOW_BYTES
-        self._received = self._forwarded = 0
+        self._received = self._forwarded = request.offset * request.bytes_per_sample
         self._marks: deque[tuple[int, Flush | End]] = deque()  # each is due after this many bytes
         self._failure: Failure | None = None
         self.ended = False
@@ -45,10 +51,17 @@ class Sequence:
         """Its audio is waiting for us, which is not the client's idleness."""
         return WINDOW_BYTES - self._credit >= CREDIT_BYTES
 
+    @property
+    def waiting_seconds(self) -> float:
+        """Of audio. Credit comes in lumps, so less than a lump does not show."""
+        unread = WINDOW_BYTES - self._credit if self.lagging else 0
+        return (len(self._backlog) + unread) / self.request.bytes_per_second
+
     def feed(self, data: bytes) -> None:
         if self.ended:
             return
         self._received += len(data)
+        self._pace.received(len(data))
         if not self._backlog and not self._marks:
             now, data = data[: self._credit], data[self._credit :]
             self._forward(now)
@@ -75,13 +88,20 @@ class Sequence:
 
     async def receive(self) -> Partial | Final | Reached | Done | Failure:
         """Credit is taken up only here, so a client that stops reading stalls itself and nobody else."""
-        while isinstance(event := await self._call.receive(), Credit):
+        while isinstance(event := await self._job.receive(), Credit):
             self._credit += event.size
             self._pump()
         assert isinstance(event, Partial | Final | Reached | Done | Failure)
-        if isinstance(event, Done | Failure):
+        if isinstance(event, Final):
+            self._pace.finalised(event.end)
+        elif isinstance(event, Done | Failure):
             self.close(event if isinstance(event, Failure) else None)
         return self._failure if self._failure and isinstance(event, Done) else event
+
+    def abort(self, failure: Failure) -> None:
+        """At once, with no finals for the audio that is waiting."""
+        self._job.fail(failure)
+        self.close(failure)
 
     def close(self, cause: Failure | None = None) -> None:
         if not self.ended:
@@ -89,7 +109,8 @@ class Sequence:
             self._free_id(cause)
         self._marks.clear()
         self._backlog.clear()
-        self._call.close()
+        self._credit = WINDOW_BYTES
+        self._job.close()
 
     def _abandon_backlog(self, failure: Failure) -> None:
         if self.ended:
@@ -104,7 +125,7 @@ class Sequence:
         while self._credit >= Flush.COST:
             if self._marks and self._marks[0][0] == self._forwarded:
                 self._credit -= Flush.COST
-                self._call.send(self._marks.popleft()[1])
+                self._job.send(self._marks.popleft()[1])
             elif self._backlog:
                 until = self._marks[0][0] if self._marks else self._received
                 self._forward(self._backlog.pop(min(self._credit, until - self._forwarded)))
@@ -115,40 +136,73 @@ class Sequence:
         if data:
             self._credit -= len(data)
             self._forwarded += len(data)
-            allowed = LIVE_PACE * (time.monotonic() - self._began) + LIVE_LEAD_SECONDS
-            self._call.send(Audio(data, live=self._received <= allowed * self.request.bytes_per_second))
+            self._job.send(Audio(data, self._pace.live))
 
 
 class Sequences:
     """The open sequences of one ingress."""
 
-    def __init__(self, backend: Backend, directory: Directory, limits: Limits) -> None:
-        self._backend, self._directory = backend, directory
-        self._disk = Disk(int(limits.backlog_mb * 2**20), int(limits.total_backlog_mb * 2**20))
-        self._held: set[Key] = set()
+    def __init__(self, settings: Settings, jobs: Jobs, directory: Directory, metrics: Metrics) -> None:
+        self._jobs, self._directory, self._metrics = jobs, directory, metrics
+        self._models = set(settings.names("transcribe").values())
+        self._disk = Disk(int(settings.limits.backlog_mb * 2**20), int(settings.limits.total_backlog_mb * 2**20))
+        self._held: dict[Key, Sequence] = {}
+        self._all = WeakSet[Sequence]()  # also those whose end has arrived
+        directory.answer(DISPLACE, self._displace)
 
     def holds(self, key: Key) -> bool:
         return key in self._held
 
     async def open(self, request: SpeechRequest) -> Sequence:
         """It must be closed."""
-        key = request.model, request.correlation_id
+        key = Key(request.tenant, request.model, request.correlation_id)
+        if request.resume:
+            await self._displace_anywhere(key)
         if key in self._held:
             raise in_use(key)
-        self._held.add(key)
+        job, pace = self._jobs.new(request), Pace(request, self._metrics)
+        self._held[key] = sequence = Sequence(request, job, Backlog(self._disk), pace, partial(self._free, key))
+        self._all.add(sequence)
         try:
-            if not await self._directory.claim(key):
+            if not await self._directory.claim(key, by_force=request.resume is not None):
                 raise in_use(key)
-            call = await self._backend.open(request)
-        except BaseException as error:
-            self._free(key, error.failure if isinstance(error, ParleyError) else None)
+            if key not in self._held:  # it was ended while the claim was on its way
+                self._directory.release(key)
+            await job.admit()
+        except ParleyError as error:
+            sequence.abort(error.failure)
             raise
-        return Sequence(request, call, Backlog(self._disk), lambda cause: self._free(key, cause))
+        except BaseException:
+            sequence.close()
+            raise
+        return sequence
+
+    def end_all(self, failure: Failure) -> None:
+        for sequence in list(self._held.values()):
+            sequence.end(failure)
+
+    def measure(self) -> None:
+        waiting = dict.fromkeys(self._models, 0.0)
+        for sequence in self._all:
+            waiting[sequence.request.model] += sequence.waiting_seconds
+        for model, seconds in waiting.items():
+            self._metrics.backlog.labels(model).set(seconds)
+
+    async def _displace_anywhere(self, key: Key) -> None:
+        holder = None if key in self._held else await self._directory.holder(key)
+        if holder and not isinstance(holder, Failure):
+            with suppress(ParleyError, TimeoutError):
+                await asyncio.wait_for(holder.ask(DISPLACE, key), DISPLACE_SECONDS)
+        await self._displace(key)
+
+    async def _displace(self, key: Key) -> None:
+        if sequence := self._held.get(key):
+            sequence.abort(Failure(Code.DISPLACED, f"Another connection has resumed sequence {shown(key.id)}."))
 
     def _free(self, key: Key, cause: Failure | None) -> None:
-        self._held.remove(key)
+        del self._held[key]
         self._directory.release(key, cause)
 
 
 def in_use(key: Key) -> ParleyError:
-    return ParleyError(Code.CORRELATION_ID_IN_USE, f"Another connection holds correlation ID {shown(key[1])}.")
+    return ParleyError(Code.CORRELATION_ID_IN_USE, f"Another connection holds correlation ID {shown(key.id)}.")

@@ -1,15 +1,20 @@
 """Parley's part of `serve_config.yaml`: everything under `args`."""
 
+import hashlib
+import ipaddress
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
+    SecretStr,
     ValidationError,
     field_validator,
     model_validator,
@@ -30,6 +35,18 @@ Name = Annotated[str, Field(pattern=r"^[\w.:-]+(/[\w.:-]+)*$", max_length=200)]
 
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def tenant_of(key: str) -> str:
+    """What a key's sequences and caches go by, so that the key itself travels nowhere."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
 def _refuse_unknown_keys(data: dict[Any, Any], known: Collection[str]) -> None:
@@ -60,22 +77,38 @@ class Defaults(Section, TritonFields):
         return self
 
 
+class Autoscale(Section):
+    max_replicas: PositiveInt
+    target: PositiveFloat  # requests and sequences for each worker
+    up_seconds: Annotated[float, Field(ge=0)] = 10
+    down_seconds: Annotated[float, Field(ge=0)] = 300
+
+
 class Pool(Section):
     replicas: PositiveInt = 1
+    autoscale: Autoscale | None = None
+    surge: bool | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
     accelerator_type: str | None = None
     wait_for_gpus: bool = False
     threads: PositiveInt | None = None
 
     @model_validator(mode="after")
-    def _type_needs_gpu(self) -> Self:
+    def _consistent(self) -> Self:
         if self.accelerator_type and self.device == "cpu":
             raise ValueError("accelerator_type cannot go with `device: cpu`.")
+        if self.most_replicas < self.replicas:
+            raise ValueError("autoscale.max_replicas is below replicas, which is the minimum.")
         return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.autoscale.max_replicas if self.autoscale else self.replicas
 
 
 class Ingress(Section):
     replicas: PositiveInt = 1
+    drain_seconds: PositiveFloat = 4 * 3600
 
 
 class Grpc(Section):
@@ -83,14 +116,57 @@ class Grpc(Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 8001
 
 
+class MetricsPort(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+
+
+class ApiKey(Section):
+    name: Name
+    key: SecretStr
+    max_concurrent: PositiveInt | None = None
+
+    @field_validator("key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr) -> SecretStr:
+        if not re.fullmatch(r"[!-+\--~]{1,512}", key.get_secret_value()):
+            raise ValueError("should be up to 512 ASCII characters, with no spaces or commas.")
+        return key
+
+    @property
+    def tenant(self) -> str:
+        return tenant_of(self.key.get_secret_value())
+
+
+def _name_keys(keys: Any) -> Any:
+    if not isinstance(keys, list):
+        return keys
+    return [
+        {"name": f"key-{number}"} | (each if isinstance(each, dict) else {"key": each})
+        for number, each in enumerate(keys, 1)
+    ]
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := text.lower().removesuffix("/")):
+        raise ValueError(f"{shown(text)} should be a scheme and a host, such as 'https://example.com:8443', or '*'.")
+    return origin
+
+
 class Limits(Section):
     requests: PositiveInt = 256
-    sequences: PositiveInt = 1024
+    sequences: PositiveInt = 2560
+    connections: PositiveInt = 8192
+    worker_wait_seconds: PositiveFloat = 300
     body_mb: PositiveFloat = 8
+    total_body_mb: PositiveFloat = 512
     frame_mb: Annotated[float, Field(gt=0, le=16)] = 8  # uvicorn closes the socket on a larger one
     idle_seconds: PositiveFloat = 60
     backlog_mb: PositiveFloat = 1024
     total_backlog_mb: PositiveFloat = 8192
+
+    def jobs(self, task: Task) -> int:
+        return self.requests if task == "generate" else self.sequences
 
 
 class Model(Section):
@@ -181,21 +257,31 @@ class Settings(Section):
     ingress: Ingress = Ingress()
     grpc: Grpc = Grpc()
     limits: Limits = Limits()
-    api_keys: Any = None
+    metrics: MetricsPort = MetricsPort()
+    api_keys: Annotated[list[ApiKey], BeforeValidator(_name_keys)] = []
+    allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    allow_anonymous: bool = False
 
     @classmethod
     def read(cls, args: Any) -> "Settings":
         try:
             return cls.model_validate(args)
         except ValidationError as error:
-            raise SetupError(explain(error, hidden=("generate", "transcribe"))) from None
+            raise SetupError(explain(error, hidden=("generate", "transcribe"), secret="api_keys")) from None
+
+    def check_exposure(self, section: str, host: str | None) -> None:
+        if not (self.api_keys or self.allow_anonymous or is_loopback(host)):
+            raise SetupError(
+                f"{section}.host is {host}, which is beyond loopback, and anyone who reaches it could use it. "
+                "Set `api_keys` or PARLEY_API_KEYS, or else `allow_anonymous: true`."
+            )
 
     @field_validator("api_keys")
     @classmethod
-    def _no_keys(cls, value: Any) -> Any:
-        if value:
-            raise ValueError("authentication is not available in this release. Put a proxy that checks keys in front.")
-        return value
+    def _each_once(cls, keys: list[ApiKey]) -> list[ApiKey]:
+        if min(len({key.name for key in keys}), len({key.tenant for key in keys})) < len(keys):
+            raise ValueError("a name or a key stands twice.")
+        return keys
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

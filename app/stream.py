@@ -10,6 +10,8 @@ import pydantic_core
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, Field
 
+from app import checkpoints
+from app.gate import tenant
 from app.sequences import Sequence, Sequences
 from app.settings import Limits, Settings
 from app.validation import parse, refuse_near_misses, shown
@@ -43,9 +45,8 @@ def routes(settings: Settings, sequences: Sequences) -> APIRouter:
         with contextlib.suppress(WebSocketDisconnect):
             await websocket.accept()
             try:
-                with contextlib.closing(
-                    await sequences.open(_request(settings.find(model, "transcribe"), given))
-                ) as sequence:
+                request = _request(settings.find(model, "transcribe"), given, tenant(websocket))
+                with contextlib.closing(await sequences.open(request)) as sequence:
                     await connection.converse(sequence)
             except ParleyError as error:
                 await connection.send("error", error.failure)
@@ -54,12 +55,11 @@ def routes(settings: Settings, sequences: Sequences) -> APIRouter:
     return router
 
 
-def _request(model: str, given: dict[str, str]) -> SpeechRequest:
+def _request(model: str, given: dict[str, str], tenant: str) -> SpeechRequest:
     refuse_near_misses(given, Query.model_fields)
     query = parse(Query, given)
-    if query.resume:
-        raise ParleyError(Code.UNSUPPORTED, "resume: this release cannot resume a stream.")
-    return SpeechRequest(model=model, **query.model_dump(exclude={"language", "resume"}))
+    resume = checkpoints.read(query.resume) if query.resume else None
+    return SpeechRequest(model=model, tenant=tenant, resume=resume, **query.model_dump(exclude={"language", "resume"}))
 
 
 class _Connection:
@@ -72,7 +72,7 @@ class _Connection:
 
     async def converse(self, sequence: Sequence) -> None:
         """Returns after the ending; raises WebSocketDisconnect if the client leaves first."""
-        await self.send("ready", {"offset": 0})
+        await self.send("ready", {"offset": sequence.request.offset})
         tasks = [asyncio.create_task(self._listen(sequence)), asyncio.create_task(self._speak(sequence))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -86,8 +86,7 @@ class _Connection:
         while not isinstance(event := await sequence.receive(), Done | Failure):
             if isinstance(event, Final):
                 finals.append(event.text)
-                words = [{name: getattr(word, name) for name in WORD_FIELDS} for word in event.words]
-                await self.send("final", msgspec.to_builtins(event) | {"words": words})
+                await self.send("final", _describe(event, sequence.request.sample_rate))
             else:
                 await self.send("partial", event)
         if isinstance(event, Failure):
@@ -117,6 +116,14 @@ class _Connection:
                 )
             else:
                 sequence.feed(audio)
+
+
+def _describe(final: Final, sample_rate: int) -> dict[str, Any]:
+    return {name: getattr(final, name) for name in ("segment", "text", "start", "end")} | {
+        "words": [{name: getattr(word, name) for name in WORD_FIELDS} for word in final.words],
+        "checkpoint": checkpoints.write(final.checkpoint),
+        "offset": final.checkpoint.offset(sample_rate),
+    }
 
 
 def _obey(text: str, sequence: Sequence) -> None:

@@ -40,8 +40,11 @@ def refuse_near_misses(keys: Iterable[str], known: Iterable[str]) -> None:
             raise ParleyError(Code.INVALID_REQUEST, f"Unknown key {shown(key)}.{hint}")
 
 
-def explain(error: ValidationError, hidden: Container[str | int] = ()) -> str:
-    """`hidden` names the tags of unions, which pydantic puts in an error's path but no user wrote."""
+def explain(error: ValidationError, hidden: Container[str | int] = (), secret: str | None = None) -> str:
+    """`hidden` names the tags of unions, which pydantic puts in an error's path but no user wrote.
+
+    No value from below the key `secret` is shown.
+    """
     first = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union's branches, the one that got furthest
     context, value = first.get("ctx", {}), first["input"]
     path = [str(part) for part in first["loc"] if part not in hidden and not re.search(r"\[.*\]$", str(part))]
@@ -54,6 +57,8 @@ def explain(error: ValidationError, hidden: Container[str | int] = ()) -> str:
         path += re.findall(r"'(.*)'", context.get("discriminator", ""))
         value, choices = context.get("tag", value), context.get("expected") or context["expected_tags"]
         problem = f"{shown(value)} is not one of {choices}." + did_you_mean(value, re.findall(r"'(.*?)'", choices))
+    elif secret in path:
+        problem = f"{first['msg'].removeprefix('Input ')}."
     elif first["type"] in ("model_type", "model_attributes_type", "dict_type"):
         problem = f"should be a mapping of keys to values, not {shown(value)}."
     else:

@@ -6,6 +6,9 @@ http_options:
 applications:
   - name: parley
     import_path: parley.serve:build
+    runtime_env:
+      env_vars:
+        __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: parley.processes.prepare  # keeps keys out of logs
     args:
       workers:
         device: cpu

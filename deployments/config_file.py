@@ -49,7 +49,9 @@ def read(path: Path) -> dict[str, Any]:
     if not ours:
         raise SetupError(f"no application has `import_path: {IMPORT_PATH}`.")
     for application in ours:
-        for spec in read_settings(application.get("args")).specs():
+        settings = read_settings(application.get("args"))
+        settings.check_exposure("http_options", config.get("http_options", {}).get("host", "0.0.0.0"))
+        for spec in settings.specs():
             sources.check(spec)
             model = application["args"]["models"][spec.name]
             model["source"] = _absolute(spec.source)

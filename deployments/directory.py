@@ -1,4 +1,4 @@
-"""What the ingresses share: who holds each correlation ID, and the words of lattices' ids.
+"""What the ingresses share: who holds each correlation ID, how many jobs each key has, and the words of lattices' ids.
 
 The ingresses are the truth, and the directory can be rebuilt from them.
 """
@@ -6,7 +6,7 @@ The ingresses are the truth, and the directory can be rebuilt from them.
 import asyncio
 import logging
 import time
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -18,7 +18,6 @@ from engines.types import Code, Failure, ParleyError
 
 logger = logging.getLogger("parley")
 
-NAME = "directory"
 BEAT_SECONDS = 0.5
 GATHERING_SECONDS = 2.0  # a new directory waits this long for every ingress to report
 SILENT_SECONDS = 10.0  # after which an ingress is taken for dead, and its IDs are free
@@ -27,7 +26,7 @@ PATIENCE_SECONDS = 30.0
 RECHECKS, RECHECK_SECONDS = 3, 0.05
 MOST_CAUSES = 10_000
 
-Words = dict[str, dict[int, str]]  # by model
+Words = dict[str, dict[int, str]]  # by table
 
 
 class Directory:
@@ -40,6 +39,7 @@ class Directory:
         self._opens = time.monotonic() + GATHERING_SECONDS
         self._heard: dict[Grant, float] = {}
         self._owners: dict[Key, Grant] = {}
+        self._slots = Counter[str]()  # by tenant
         self._causes = OrderedDict[Key, Failure]()
         self._words: Words = defaultdict(dict)
 
@@ -57,23 +57,34 @@ class Directory:
     def report(self, ingress: Grant, keys: list[Key], words: Words) -> None:
         self.leave(ingress)
         self._heard[ingress] = time.monotonic()
-        self._owners = dict.fromkeys(keys, ingress) | self._owners
-        for model, own in words.items():
-            self._words[model] = own | self._words[model]
+        self._set_owners(dict.fromkeys(keys, ingress) | self._owners)
+        for table, own in words.items():
+            self._words[table] = own | self._words[table]
 
     def leave(self, ingress: Grant) -> None:
         self._heard.pop(ingress, None)
-        self._owners = {key: owner for key, owner in self._owners.items() if owner != ingress}
+        self._set_owners({key: owner for key, owner in self._owners.items() if owner != ingress})
 
-    def claim(self, ingress: Grant, key: Key) -> bool | None:
+    def claim(self, ingress: Grant, key: Key, by_force: bool) -> bool | None:
         if not self._can_tell(ingress):
             return None
         self._causes.pop(key, None)
+        if by_force:
+            self._owners[key] = ingress
         return self._owners.setdefault(key, ingress) == ingress
+
+    def claim_slot(self, ingress: Grant, key: Key, most: int) -> bool | None:
+        if not self._can_tell(ingress):
+            return None
+        if key not in self._owners and self._slots[key.tenant] < most:
+            self._owners[key] = ingress
+            self._slots[key.tenant] += 1
+        return key in self._owners
 
     def release(self, ingress: Grant, key: Key, cause: Failure | None) -> None:
         if self._owners.get(key) == ingress:
             del self._owners[key]
+            self._slots[key.tenant] -= not key.model
             if cause:
                 self._causes[key] = cause
             if len(self._causes) > MOST_CAUSES:
@@ -82,17 +93,20 @@ class Directory:
     def holder(self, ingress: Grant, key: Key) -> Grant | Failure | bool | None:
         return self._owners.get(key, self._causes.get(key, False)) if self._can_tell(ingress) else None
 
-    def enter_words(self, ingress: Grant, model: str, wishes: dict[str, int], most: int) -> dict[int, str] | None:
+    def enter_words(self, ingress: Grant, table: str, wishes: dict[str, int], most: int) -> dict[int, str] | None:
         if not self._can_tell(ingress):
             return None
-        words = self._words[model]
+        words = self._words[table]
         for word, number in wishes.items():
             if len(words) < most:
                 words.setdefault(number, word)
         return {number: words[number] for number in wishes.values() if number in words}
 
-    def words(self, ingress: Grant, model: str) -> dict[int, str] | None:
-        return self._words[model].copy() if self._can_tell(ingress) else None
+    def words(self, ingress: Grant, table: str) -> dict[int, str] | None:
+        return self._words[table].copy() if self._can_tell(ingress) else None
+
+    def _set_owners(self, owners: dict[Key, Grant]) -> None:
+        self._owners, self._slots = owners, Counter(key.tenant for key in owners if not key.model)
 
     def _can_tell(self, ingress: Grant) -> bool:
         return ingress in self._heard and time.monotonic() >= self._opens
@@ -107,14 +121,19 @@ class DirectoryClient:
         self._in_step, self._reports = False, 0
         self._beating = asyncio.create_task(self._beat())
 
-    async def claim(self, key: Key) -> bool:
+    async def claim(self, key: Key, by_force: bool = False) -> bool:
         for recheck in range(RECHECKS + 1):
             if recheck:
                 await asyncio.sleep(RECHECK_SECONDS)
-            if await self._insist("claim", key):
+            if await self._insist("claim", key, by_force):
                 self._held.add(key)
                 return True
         return False
+
+    async def claim_slot(self, key: Key, most: int) -> bool:
+        if granted := await self._insist("claim_slot", key, most):
+            self._held.add(key)
+        return granted
 
     def release(self, key: Key, cause: Failure | None = None) -> None:
         """Also for a claim that failed or was cancelled, which the directory may have granted all the same."""
@@ -129,17 +148,22 @@ class DirectoryClient:
     async def ingresses(self) -> list[Peer]:
         return [self._peers.reach(grant) for grant in {self._peers.grant, *(await self._ask("beat") or ())}]
 
-    async def enter_words(self, model: str, wishes: dict[str, int], most: int) -> dict[int, str]:
-        owners = await self._insist("enter_words", model, wishes, most)
-        self._words[model] |= owners
+    async def enter_words(self, table: str, wishes: dict[str, int], most: int) -> dict[int, str]:
+        owners = await self._insist("enter_words", table, wishes, most)
+        self._words[table] |= owners
         return owners
 
-    async def words(self, model: str) -> dict[int, str]:
-        self._words[model] |= await self._insist("words", model)
-        return self._words[model]
+    async def words(self, table: str) -> dict[int, str]:
+        self._words[table] |= await self._insist("words", table)
+        return self._words[table]
 
     def close(self) -> None:
         self._beating.cancel()
+
+    async def leave(self) -> None:
+        self.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._ask("leave"), 1)
 
     async def _insist(self, method: str, *arguments: Any) -> Any:
         try:

@@ -1,6 +1,7 @@
 """Keeps a local Ray on loopback and off the internet. Ray reads these when it is imported, so they come first."""
 
 import functools
+import logging
 import os
 from pathlib import Path
 
@@ -19,8 +20,15 @@ def private_ray(home: Path) -> dict[str, str]:
     }
 
 
-def keep_metrics_on_loopback() -> None:
-    """Runs as each Ray process starts. Serve has no setting for the address of HAProxy's metrics port."""
+def prepare() -> None:
+    """Runs as each Ray process starts, for two things that Serve has no setting for."""
     from ray._private.authentication import http_token_authentication as module
 
+    # HAProxy's metrics port would be on all interfaces.
     module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
+    logging.getLogger("ray.serve").addFilter(hide_arguments)
+
+
+def hide_arguments(record: logging.LogRecord) -> bool:
+    """Serve logs an application's `args`, API keys included, before any of our code sees them."""
+    return not str(record.msg).startswith("Importing application")

@@ -1,59 +1,100 @@
 """Turns settings into a Serve application that fits the cluster."""
 
+import logging
 import os
 from typing import Any
 
+import msgspec
 import ray
 from ray import serve
-from ray.serve.config import DeploymentActorConfig
+from ray.serve.config import RequestRouterConfig
+from ray.serve.context import _get_global_client
 
-from app.settings import DEFAULT_POOL, Settings
-from deployments import directory
+from app.front import STOPPING_SECONDS
+from app.settings import DEFAULT_POOL, Pool, Settings
+from deployments.environment import hide_arguments
 from deployments.ingress import Ingress
 from deployments.logs import log_to_stderr
 from deployments.placement import Placement, place
+from deployments.router import RoomFirst
 from deployments.worker import Worker
 from engines.types import SetupError
 
+KEYS_VARIABLE = "PARLEY_API_KEYS"
 # Serve hangs or fails a call past a replica's `max_ongoing_requests`, so Parley's own refusals must come well before.
-SPARE_CALLS = 1024
+SPARE_CONNECTIONS, MOST_LEASES = 1024, 1_000_000
+_COMMON: dict[str, Any] = {
+    "max_constructor_retry_count": 2,
+    "health_check_period_s": 2,  # which is also how soon a dead replica is missed
+    "graceful_shutdown_wait_loop_s": 0.5,
+}
 
 
 def read_settings(args: Any) -> Settings:
-    if os.environ.get("PARLEY_API_KEYS"):
-        raise SetupError("PARLEY_API_KEYS is set, but authentication is not available in this release.")
-    return Settings.read(args)
+    if (text := os.environ.get(KEYS_VARIABLE, "").strip()) and isinstance(args, dict):
+        try:
+            keys = msgspec.json.decode(text) if text.startswith("[") else text.replace(",", " ").split()
+        except msgspec.DecodeError:
+            raise SetupError(f"{KEYS_VARIABLE} should be keys with commas between them, or a JSON list.") from None
+        if isinstance(given := args.get("api_keys") or [], list):
+            args = args | {"api_keys": given + [key for key in keys if key not in given]}
+    settings = Settings.read(args)
+    settings.check_exposure("grpc", settings.grpc.host)
+    return settings
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     log_to_stderr()
     settings = read_settings(args)
-    jobs = settings.limits.requests + settings.limits.sequences
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        settings.check_exposure("http_options", client.http_config.host)
+    if args.get("api_keys") and hide_arguments not in logging.getLogger("ray.serve").filters:
+        logging.getLogger("parley").warning(
+            "Serve may have logged `args`, keys included: use %s, or the hook in serve_config.yaml", KEYS_VARIABLE
+        )
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    workers = {pool: _worker(settings, pool, placement, jobs) for pool, placement in place(settings, nodes).items()}
-    shared = DeploymentActorConfig(
-        name=directory.NAME, actor_class=ray.remote(directory.Directory), actor_options={"num_cpus": 0}
-    )
+    workers = {pool: _worker(settings, pool, placement) for pool, placement in place(settings, nodes).items()}
     return serve.deployment(
         Ingress,
         num_replicas=settings.ingress.replicas,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=jobs * sum(pool.replicas for pool in settings.used_pools.values()) + SPARE_CALLS,
-        max_constructor_retry_count=2,
-        deployment_actors=[shared],
+        max_ongoing_requests=settings.limits.connections + SPARE_CONNECTIONS,
+        max_surge_percent=100,
+        graceful_shutdown_timeout_s=settings.ingress.drain_seconds,
+        **_COMMON,
     ).bind(settings, workers)
 
 
-def _worker(settings: Settings, name: str, placement: Placement, jobs: int) -> serve.Application:
+def _worker(settings: Settings, name: str, placement: Placement) -> serve.Application:
     pool = settings.used_pools[name]
     kind = {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}
+    surge = not placement.gpus if pool.surge is None else pool.surge  # without a spare GPU it would wait for ever
     return serve.deployment(
         Worker,
         name="Worker" if name == DEFAULT_POOL else f"Worker-{name}",
-        num_replicas=pool.replicas,
         # One actor, so its GPUs are on one node.
         ray_actor_options={"num_cpus": 0, "num_gpus": placement.gpus, **kind},
-        max_ongoing_requests=jobs + SPARE_CALLS,
-        max_constructor_retry_count=2,
+        max_ongoing_requests=MOST_LEASES,
+        max_surge_percent=int(surge),  # it rounds up to one replica
+        graceful_shutdown_timeout_s=STOPPING_SECONDS + 10,
+        request_router_config=RequestRouterConfig(request_router_class=RoomFirst),
         logging_config={"enable_access_log": False},  # it would cost more than the lease that it records
+        **_replicas(pool),
+        **_COMMON,
     ).bind(settings, name, placement)
+
+
+def _replicas(pool: Pool) -> dict[str, Any]:
+    if not (scale := pool.autoscale):
+        return {"num_replicas": pool.replicas}
+    return {
+        "autoscaling_config": {
+            "min_replicas": pool.replicas,
+            "max_replicas": scale.max_replicas,
+            "target_ongoing_requests": scale.target,  # each request and each sequence holds one lease
+            "upscale_delay_s": scale.up_seconds,
+            "downscale_delay_s": scale.down_seconds,
+            "metrics_interval_s": 2,
+            "look_back_period_s": 10,
+        }
+    }

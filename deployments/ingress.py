@@ -1,95 +1,92 @@
 """The replica that speaks the wire protocols."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+import gc
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 import ray
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from app.front import Front
 from app.settings import Settings
-from deployments import directory
-from deployments.link.client import LinkedBackend
-from deployments.link.wire import Grant
+from deployments import draining
+from deployments.directory import DirectoryClient
+from deployments.directory_actor import DirectoryHandle
+from deployments.link.client import LinkedWorkers
+from deployments.link.wire import Ask, Grant, Refusal
 from deployments.logs import log_to_stderr
 from deployments.peers import Peers
-from engines.types import Failure, Task, WorkerStatus
+from engines.types import WorkerStatus
 
-STATUS_SECONDS = 5
+STATUS_SECONDS = 3
 
 
-class ServeWorkers:
+class ServeCluster:
     def __init__(self, settings: Settings, handles: dict[str, DeploymentHandle]) -> None:
         self._settings, self._handles = settings, handles
         self._leases = {pool: handle.options(method_name="lease", stream=True) for pool, handle in handles.items()}
 
-    async def lease(self, job: str, model: str, task: Task) -> AsyncGenerator[Grant | Failure]:
-        pool = self._settings.model(model).pool
-        # Serve balances on a count that mixes requests with sequences, so its pick may be full while another is not.
-        for tries_left in reversed(range(2 * self._settings.used_pools[pool].replicas - 1)):
-            response = self._leases[pool].remote(job, task)
-            try:
-                async for answer in response:
-                    if isinstance(answer, Grant) or not tries_left:
-                        yield answer
-            except BaseException:
-                response.cancel()
-                raise
-            if isinstance(answer, Grant):
-                return
+    async def lease(self, ask: Ask) -> AsyncGenerator[Grant | Refusal]:
+        response = self._leases[self._settings.model(ask.model).pool].remote(ask)
+        try:
+            async for answer in response:
+                yield answer
+        except BaseException:
+            response.cancel()
+            raise
 
     async def status(self) -> list[WorkerStatus]:
         pools = await asyncio.gather(*map(_status_of_pool, self._handles.values()))
         return [answer for answers in pools for answer in answers if isinstance(answer, WorkerStatus)]
 
+    async def kill(self, grant: Grant) -> None:
+        """Serve itself takes far longer to give up on a frozen replica, which holds its GPU meanwhile."""
+        with suppress(ValueError):  # another ingress was quicker
+            await asyncio.to_thread(lambda: ray.kill(ray.get_actor(grant.actor)))
+
 
 async def _status_of_pool(handle: DeploymentHandle) -> list[Any]:
+    """Each with its own timeout, which the public way has not: a frozen worker must not hide the others."""
     try:
-        async with asyncio.timeout(STATUS_SECONDS):
-            return await handle.broadcast("status").results_async(return_exceptions=True)
+        results = await asyncio.wait_for(handle.broadcast("status")._fetch_replica_results_async(), STATUS_SECONDS)
     except (TimeoutError, RayServeException):
         return []
-
-
-class _DirectoryActor:
-    """Serve replaces the actor if it dies, and it must then be looked up again."""
-
-    def __init__(self) -> None:
-        self._handle: Any = None
-
-    def __call__(self, method: str, *arguments: Any) -> Awaitable[Any]:
-        self._handle = self._handle or serve.get_deployment_actor(directory.NAME)
-        answer = asyncio.ensure_future(getattr(self._handle, method).remote(*arguments))
-        answer.add_done_callback(self._notice_death)
-        return answer
-
-    def _notice_death(self, answer: asyncio.Future[Any]) -> None:
-        if not answer.cancelled() and isinstance(answer.exception(), RayActorError):
-            self._handle = None
+    answers = (asyncio.wait_for(result.get_async(), STATUS_SECONDS) for result in results)
+    return await asyncio.gather(*answers, return_exceptions=True)
 
 
 @serve.ingress()
 class Ingress:
     async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         log_to_stderr()
-        self._backend = LinkedBackend(ServeWorkers(settings, workers))
+        self._workers = LinkedWorkers(ServeCluster(settings, workers))
         self._peers = Peers(ray.util.get_node_ip_address())
         await self._peers.start()
-        self._directory = directory.DirectoryClient(_DirectoryActor(), self._peers)
-        self._front = Front(settings, self._backend, self._directory)
-        await self._front.start_grpc()
+        self._directory = DirectoryClient(DirectoryHandle(serve.get_replica_context().app_name), self._peers)
+        front = Front(settings, self._workers, self._directory)
+        await front.listen()
+        self._front = front
+        draining.keep_websockets_open()
+        draining.when_draining(self._drain)
+        gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._front.http
 
+    async def _drain(self) -> None:
+        self._front.drain()
+        while not await draining.application_is_ending():  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        await self._front.stop()
+
     async def __del__(self) -> None:
         if hasattr(self, "_front"):
-            await self._front.close()
-        self._directory.close()
+            await self._front.drain()  # Serve counts neither gRPC's calls, nor a sequence between two of its chunks
+        await self._directory.leave()
         await self._peers.close()
-        await self._backend.close()
+        await self._workers.close()

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,22 +56,28 @@ def run(config: dict[str, Any], folder: Path) -> None:
     host, port = options.get("host", "0.0.0.0"), options.get("port", 8000)
     _check_port("http_options", host, port)
     for application in config_file.applications(config):
-        grpc = read_settings(application["args"]).grpc
-        _check_port("grpc", grpc.host, grpc.port)
+        settings = read_settings(application["args"])
+        _check_port("grpc", settings.grpc.host, settings.grpc.port)
+        if settings.metrics.port:
+            _check_port("metrics", settings.metrics.host, settings.metrics.port)
     fit_proxy(config, folder, haproxy_can_run())
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     os.chdir(folder)  # Ray puts the current folder on every replica's path, where an `app.py` would shadow ours
 
     os.environ.pop("RAY_ADDRESS", None)  # or the command below would warn about it
-    hook = {"worker_process_setup_hook": "deployments.environment.keep_metrics_on_loopback"}
+    hook = {"worker_process_setup_hook": "parley.processes.prepare"}
     ray.init("local", include_dashboard=False, namespace="serve", runtime_env=hook)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    names = [application.get("name", "default") for application in config_file.applications(config)]
     try:
         serve_command.main(["run", "config.yaml", "--non-blocking"], standalone_mode=False)
-        _watch([application.get("name", "default") for application in config_file.applications(config)], host, port)
+        _watch(names, host, port)
     except KeyboardInterrupt:
         logger.info("Stopping")
+        with suppress(KeyboardInterrupt, TimeoutError):  # a second one does not wait
+            for name in names:  # first, because a shutdown stops the proxy at once, with the replies that are in it
+                serve.delete(name)
     finally:
         serve.shutdown()
         ray.shutdown()

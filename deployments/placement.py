@@ -35,7 +35,7 @@ def place(settings: Settings, nodes: list[Node]) -> dict[str, Placement]:
 
     # Serve spreads workers over the nodes, and those on one node divide its cores.
     cores = [node["CPU"] for node in nodes if node.get("CPU")] or [1]
-    neighbours = math.ceil(sum(pool.replicas for pool in pools.values()) / len(cores))
+    neighbours = math.ceil(sum(pool.most_replicas for pool in pools.values()) / len(cores))
     share = max(1, int(min(cores)) // neighbours)
     return {name: Placement(gpus[name], pool.threads or share) for name, pool in pools.items()}
 

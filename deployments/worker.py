@@ -10,10 +10,11 @@ import ray
 from ray import serve
 
 from app.settings import Settings
-from deployments.link.wire import Grant
+from deployments import draining
+from deployments.link.wire import Ask, Grant, Refusal
 from deployments.logs import log_to_stderr
 from deployments.placement import Placement
-from engines.types import Failure, Task, WorkerStatus
+from engines.types import WorkerStatus
 
 
 class Worker:
@@ -31,18 +32,20 @@ class Worker:
             devices.choose(settings.used_pools[pool].device if placement.gpus else "cpu"), placement.threads
         )
         await self._host.load(settings.specs(pool))  # Serve checks health only after this, however long it takes
-        self._link = LinkServer(self._host, settings.limits)
+        self._link = LinkServer(self._host, settings.limits, serve.get_replica_context().replica_id.unique_id)
         await self._link.listen(ray.util.get_node_ip_address())
+        self._actor = ray.get_runtime_context().get_actor_name()
+        draining.when_draining(self._drain)
         gc.freeze()  # a full collection over all that torch and transformers import would stall live speech
 
-    async def lease(self, job: str, task: Task) -> AsyncIterator[Grant | Failure]:
-        async with aclosing(self._link.lease(job, task)) as lease:
+    async def lease(self, ask: Ask) -> AsyncIterator[Grant | Refusal]:
+        async with aclosing(self._link.lease(ask)) as lease:
             async for answer in lease:
-                yield answer
+                yield replace(answer, actor=self._actor) if isinstance(answer, Grant) else answer
 
     async def status(self) -> WorkerStatus:
         return replace(
-            self._link.status(serve.get_replica_context().replica_id.unique_id),
+            self._link.status(),
             pool=self._pool,
             node=ray.get_runtime_context().get_node_id()[:12],
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if ray.get_gpu_ids() else [],
@@ -50,6 +53,10 @@ class Worker:
 
     async def check_health(self) -> None:
         self._host.check_health()
+
+    async def _drain(self) -> None:
+        if not await draining.application_is_ending():  # or there is nowhere to go, and the ingresses end the work
+            self._link.drain()
 
     async def __del__(self) -> None:
         if hasattr(self, "_host"):

@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -10,6 +11,7 @@ from enum import Enum
 from typing import Protocol, TypeVar
 
 logger = logging.getLogger("parley")
+LONGEST_SLICE_SECONDS = 60  # however busy it looks, since a hung GPU is waited for by spinning
 T = TypeVar("T")
 Item = TypeVar("Item")
 
@@ -69,12 +71,22 @@ class ComputeThread:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken = threading.Event()
         self._stopping = False
+        self._working_since: float | None = None
+        self._last_pulse: tuple[float | None, float] = None, 0.0
+        self.busy_seconds = 0.0
         self._thread = threading.Thread(target=self._run, name="compute", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
+
+    def has_pulse(self) -> bool:
+        """Since the last call it has rested, finished a slice, or spent processor time on a long one."""
+        if not self.alive:
+            return False
+        before, self._last_pulse = self._last_pulse, (since := self._working_since, self._processor_seconds())
+        return since is None or (self._last_pulse != before and time.monotonic() - since < LONGEST_SLICE_SECONDS)
 
     def call(self, function: Callable[[], T]) -> Future[T]:
         """Run `function` between two slices. Models load here too: the kernels' thread pool takes one caller."""
@@ -102,13 +114,20 @@ class ComputeThread:
         self.wake()
         self._thread.join()
 
+    def _processor_seconds(self) -> float:
+        if sys.platform != "linux":  # no clock for another thread, so only the longest slice counts
+            return time.monotonic()
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
+
     def _run(self) -> None:
         try:
             while not self._stopping:
                 self._woken.clear()
+                self._working_since = time.monotonic()
                 while not self._calls.empty():
                     self._calls.get()()
                 if not self._advance_one():
+                    self._working_since = None
                     self._woken.wait()
         except BaseException:
             logger.exception("The compute thread died")
@@ -120,7 +139,8 @@ class ComputeThread:
         chosen = min(shares, key=lambda stepper: (self._used[stepper], -shares[stepper]))
         began, floor = time.perf_counter(), self._used[chosen]
         chosen.advance()
-        self._used[chosen] += (time.perf_counter() - began) / shares[chosen]
+        self.busy_seconds += (spent := time.perf_counter() - began)
+        self._used[chosen] += spent / shares[chosen]
         for stepper, used in self._used.items():
             self._used[stepper] = max(used, floor)  # idle time earns no claim on the future
         return True

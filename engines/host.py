@@ -30,12 +30,12 @@ class Host:
         self.sink: Emit = lambda events: None
         self._threads = threads
         self._loop = asyncio.get_running_loop()
-        self._compute = ComputeThread()
-        self._compute.call(self._prepare_thread)
+        self.compute = ComputeThread()
+        self.compute.call(self._prepare_thread)
 
     @property
     def blocks_in_use(self) -> int:
-        return sum(engine.blocks_in_use for engine in set(self.engines.values()))
+        return sum(engine.load.blocks_in_use for engine in set(self.engines.values()))
 
     async def load(self, specs: Sequence[ModelSpec]) -> None:
         transformers.logging.disable_progress_bar()
@@ -52,10 +52,10 @@ class Host:
                     from engines.text.on_vllm.engine import VllmEngine
 
                     left = len(text) - text.index(spec)
-                    engine: Engine = await VllmEngine.load(spec, self.device, bool(speech), left, self._emit)
+                    engine: Engine = await VllmEngine.launch(spec, self.device, bool(speech), left, self._emit)
                     self.engines |= dict.fromkeys(spec.adapters, engine)
                 else:
-                    engine = await asyncio.wrap_future(self._compute.call(functools.partial(self._load, spec)))
+                    engine = await asyncio.wrap_future(self.compute.call(functools.partial(self._load, spec)))
             self.engines[spec.name] = engine
             logger.info("%s is ready on %s (%s)", spec.name, self.device, engine.path)
 
@@ -66,14 +66,14 @@ class Host:
 
     def check_health(self) -> dict[str, Engine]:
         """The engines that answer now. Raises if one never will again."""
-        if not self._compute.alive:
+        if not self.compute.alive:
             raise RuntimeError("The compute thread has died; the log has the cause.")
         return {name: engine for name, engine in self.engines.items() if engine.ready}
 
     async def close(self) -> None:
         for engine in set(self.engines.values()):
             await engine.close()
-        await asyncio.to_thread(self._compute.stop)
+        await asyncio.to_thread(self.compute.stop)
 
     def _emit(self, events: list[tuple[str, Event]]) -> None:
         self._loop.call_soon_threadsafe(self.sink, events)
@@ -113,8 +113,8 @@ class Host:
         with sources.reporting(f"Loading {spec.name}"):
             if isinstance(spec, TextModelSpec):
                 with devices.keeping_reserve(self.device):
-                    return load_text_engine(spec, folder, self.device, use_kernels, self._compute, self._emit)
-            return load_speech_engine(folder, self.device, use_kernels, self._compute, self._emit)
+                    return load_text_engine(spec, folder, self.device, use_kernels, self.compute, self._emit)
+            return load_speech_engine(folder, self.device, use_kernels, self.compute, self._emit)
 
     def _start_kernels(self, spec: ModelSpec) -> bool:
         if not spec.kernels:

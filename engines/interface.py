@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from engines.speech.types import Done, SpeechEvent
+from engines.speech.types import CaughtUp, Done, Final, Saved, SpeechEvent
 from engines.text.types import Output
-from engines.types import Failure
+from engines.types import Failure, Load
 
 Event = Output | SpeechEvent | Failure
 
@@ -15,6 +15,11 @@ Emit = Callable[[list[tuple[str, Event]]], None]
 
 def is_ending(event: Event) -> bool:
     return isinstance(event, Failure | Done) or (isinstance(event, Output) and event.usage is not None)
+
+
+def is_progress(event: Event) -> bool:
+    """The job has got through something that will not be computed again, or through all that it was given."""
+    return isinstance(event, Output | Final | Saved | CaughtUp)
 
 
 class Engine(Protocol):
@@ -32,6 +37,6 @@ class Engine(Protocol):
         """False while it restarts. Raises if it cannot."""
 
     @property
-    def blocks_in_use(self) -> int: ...
+    def load(self) -> Load: ...
 
     async def close(self) -> None: ...

@@ -21,6 +21,9 @@ class Code(StrEnum):
     CORRELATION_ID_IN_USE = "correlation_id_in_use"
     DISPLACED = "displaced"
     IDLE_TIMEOUT = "idle_timeout"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
     OVERLOADED = "overloaded"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal"
@@ -43,6 +46,11 @@ class ParleyError(Exception):
 
     def __str__(self) -> str:
         return self.failure.message
+
+
+def full(task: Task, most: int) -> ParleyError:
+    kind = "requests" if task == "generate" else "sequences"
+    return ParleyError(Code.OVERLOADED, f"The server is at its limit of {most} {kind} per worker.")
 
 
 class SetupError(Exception):
@@ -100,6 +108,15 @@ class SpeechModelSpec(ModelSpec):
 
 
 @dataclass(frozen=True, slots=True)
+class Load:
+    """What one engine holds now."""
+
+    batch: int = 0  # sequences that share its next step
+    blocks_in_use: int = 0
+    blocks: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStatus:
     name: str
     device: str
@@ -107,6 +124,8 @@ class WorkerStatus:
     requests: int
     sequences: int
     kv_blocks_in_use: int
+    loads: dict[str, Load] = field(default_factory=dict)  # by model
+    busy_seconds: float = 0.0  # of its compute thread, so far
     pool: str = "default"
     node: str = ""
     gpus: list[str] = field(default_factory=list)

@@ -3,8 +3,6 @@
 import argparse
 import asyncio
 import itertools
-import platform
-import re
 import statistics
 import time
 import warnings
@@ -14,21 +12,10 @@ import transformers
 
 from load_tests import speech, text
 from load_tests.peers import TransformersParakeet, TransformersText
+from load_tests.report import processor, show
 
 PROMPT_TOKENS = NEW_TOKENS = 64
 ROUNDS = 3  # each side takes its turn in each round, and its best round counts
-
-
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    facts = cpuinfo.read_text() if cpuinfo.exists() else ""
-    name = re.search(r"model name\s*: (.*)", facts)
-    vectors = next((flag for flag in ("avx512f", "avx2") if flag in facts), platform.machine())
-    return f"{name[1] if name else platform.processor()} ({vectors}), {facts.count('processor') or '?'} cores"
-
-
-def show(what: str, ours: float, theirs: float, peer: str = "transformers") -> None:
-    print(f"{what}: {ours:.4g}; {peer} {theirs:.4g}; ratio {ours / theirs:.2f}", flush=True)
 
 
 async def throughput(url: str, peer: TransformersText) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import queue
-import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -11,10 +10,9 @@ from typing import Any
 
 import httpx
 import numpy as np
-import psutil
 import tritonclient.grpc as triton
 
-from load_tests.benchmark import processor
+from load_tests.report import conclude, footprint, processor
 from load_tests.speech import read_recordings
 from load_tests.triton import chunks, output
 
@@ -68,12 +66,6 @@ def replay(address: str, recordings: list[np.ndarray], patience: float = 600) ->
     return finals
 
 
-def memory_of(pid: int) -> float:
-    """In MiB, over a process and all below it."""
-    root = psutil.Process(pid)
-    return sum(process.memory_full_info().pss for process in (root, *root.children(recursive=True))) / 2**20
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
@@ -92,7 +84,7 @@ def main() -> None:
         began = time.perf_counter()
         results.update(replay(arguments.grpc, recordings).items())
         times.append(time.perf_counter() - began)
-        memory.append(memory_of(arguments.pid))
+        memory.append(footprint(arguments.pid)[0])
         pace = arguments.count * arguments.seconds / times[-1]
         print(f"Round {number}: {times[-1]:.1f} s, {pace:.1f} times real time, {memory[-1]:.0f} MiB", flush=True)
     checks = {
@@ -101,9 +93,7 @@ def main() -> None:
         "memory grew by under 5% after the first": memory[-1] <= GROWTH_AT_MOST * memory[0],
         "nothing is left": httpx.get(f"{arguments.url}/v2/status", trust_env=False).json()["sequences"] == 0,
     }
-    for check, passed in checks.items():
-        print("Passed:" if passed else "FAILED:", check)
-    sys.exit(not all(checks.values()))
+    conclude(checks)
 
 
 if __name__ == "__main__":

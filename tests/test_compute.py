@@ -1,7 +1,11 @@
 """How the engines share the compute thread."""
 
+import sys
 import threading
+import time
 from types import SimpleNamespace
+
+import pytest
 
 from engines import compute
 from engines.compute import ComputeThread, Urgency
@@ -9,7 +13,8 @@ from engines.compute import ComputeThread, Urgency
 
 def test_deadlines_get_nearly_all_the_time_and_nothing_starves(monkeypatch):
     order, finished = [], threading.Event()
-    monkeypatch.setattr(compute, "time", SimpleNamespace(perf_counter=lambda: len(order)))  # each slice takes 1
+    clock = SimpleNamespace(perf_counter=lambda: len(order), monotonic=time.monotonic)  # each slice takes 1
+    monkeypatch.setattr(compute, "time", clock)
 
     class Busy:
         def __init__(self, name, urgency, begins):
@@ -30,3 +35,27 @@ def test_deadlines_get_nearly_all_the_time_and_nothing_starves(monkeypatch):
     thread.stop()
     assert order[100] == "speech"
     assert order[100:].count("text") in (9, 10)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a clock for another thread")
+def test_rest_and_long_work_are_a_pulse_and_being_stuck_is_not(monkeypatch):
+    thread, spinning, stuck = ComputeThread(), threading.Event(), threading.Event()
+
+    def pulses():
+        return [time.sleep(0.1) or thread.has_pulse() for _ in range(4)][2:]
+
+    def spin():
+        while not spinning.is_set():
+            pass
+
+    assert pulses() == [True, True]
+    thread.call(spin)
+    assert pulses() == [True, True]
+    with monkeypatch.context() as patch:
+        patch.setattr(compute, "LONGEST_SLICE_SECONDS", 0.1)
+        assert pulses() == [False, False]
+    thread.call(stuck.wait)
+    spinning.set()
+    assert pulses() == [False, False]
+    stuck.set()
+    thread.stop()

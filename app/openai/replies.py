@@ -1,7 +1,6 @@
 """What OpenAI's two kinds of completion share: options, the envelope, usage, and errors."""
 
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
@@ -63,9 +62,9 @@ def options_of(body: Common, model: TextModel, guide: Guide | None = None, **rou
 
 
 async def replies(
-    outputs: AsyncGenerator[tuple[int, Output]], render: Render, body: Common, prefix: str, kind: str
+    outputs: AsyncGenerator[tuple[int, Output]], render: Render, body: Common, name: str, kind: str
 ) -> AsyncGenerator[Any]:
-    head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": body.model}
+    head = {"id": name, "object": kind, "created": int(time.time()), "model": body.model}
     wants_usage = bool(body.stream_options and body.stream_options.include_usage)
     choices: list[dict[str, Any]] = []
     usages: list[Usage] = []

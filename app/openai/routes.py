@@ -1,19 +1,23 @@
 """The routes under `/v1`."""
 
 import time
+import uuid
+from dataclasses import replace
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from app import openapi
-from app.backend import Backend
+from app.gate import tenant
 from app.generation import generate_all
-from app.http import Relay, read_json
+from app.http import Bodies, Relay
+from app.jobs import Jobs
 from app.openai import chat, completions
-from app.openai.replies import Completion, OpenAIError, error_body, replies
-from app.openai.requests import ChatRequest, CompletionRequest, read
+from app.openai.replies import Completion, OpenAIError, Render, error_body, replies
+from app.openai.requests import ChatRequest, Common, CompletionRequest, read
 from app.settings import Settings
+from engines.text.types import TextRequest
 
 
 class ModelCard(BaseModel):
@@ -28,10 +32,17 @@ class ModelList(BaseModel):
     object: Literal["list"] = "list"
 
 
-def routes(settings: Settings, backend: Backend) -> APIRouter:
+def routes(settings: Settings, bodies: Bodies, jobs: Jobs) -> APIRouter:
     router, started = APIRouter(prefix="/v1", tags=["OpenAI"]), int(time.time())
     example = {"model": next(iter(settings.names("generate")), "llm"), "max_tokens": 16}
     prompt, messages = "The capital of France is", [{"role": "user", "content": "What is the capital of France?"}]
+
+    def relay(
+        http: Request, body: Common, requests: list[TextRequest], render: Render, prefix: str, kind: str
+    ) -> Relay:
+        name = f"{prefix}-{uuid.uuid4().hex}"
+        outputs = generate_all(jobs, [replace(request, id=name, tenant=tenant(http)) for request in requests])
+        return Relay(replies(outputs, render, body, name, kind), body.stream, error_body)
 
     @router.get("/models")
     async def list_models() -> ModelList:
@@ -48,20 +59,18 @@ def routes(settings: Settings, backend: Backend) -> APIRouter:
     )
     async def complete(http: Request) -> Response:
         """Continues a prompt as it stands."""
-        body = read(CompletionRequest, await read_json(http, settings.limits))
+        body = read(CompletionRequest, await bodies.json(http))
         requests, render = completions.translate(body, *settings.text_model(body.model))
-        return Relay(
-            replies(generate_all(backend, requests), render, body, "cmpl", "text_completion"), body.stream, error_body
-        )
+        return relay(http, body, requests, render, "cmpl", "text_completion")
 
     @router.post(
         "/chat/completions", **openapi.operation(ChatRequest, example | {"messages": messages}, Completion, OpenAIError)
     )
     async def complete_chat(http: Request) -> Response:
         """Answers a conversation, through the model's chat template."""
-        body = read(ChatRequest, await read_json(http, settings.limits))
+        body = read(ChatRequest, await bodies.json(http))
         requests, render = chat.translate(body, *settings.text_model(body.model))
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        return Relay(replies(generate_all(backend, requests), render, body, "chatcmpl", kind), body.stream, error_body)
+        return relay(http, body, requests, render, "chatcmpl", kind)
 
     return router

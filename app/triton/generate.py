@@ -8,10 +8,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from app import openapi
-from app.backend import Backend
+from app.gate import tenant
 from app.generation import generate
 from app.health import check_version
-from app.http import Relay, read_json
+from app.http import Bodies, Relay
+from app.jobs import Jobs
 from app.settings import Settings
 from app.triton import text_fields
 from app.triton.statistics import Statistics
@@ -39,7 +40,7 @@ def error_body(failure: Failure) -> dict[str, Any]:
     return {"error": failure.message}
 
 
-def routes(settings: Settings, backend: Backend, statistics: Statistics) -> APIRouter:
+def routes(settings: Settings, bodies: Bodies, jobs: Jobs, statistics: Statistics) -> APIRouter:
     router = APIRouter(tags=["Triton"])
 
     async def replies(request: TextRequest, body: Body, asked: str) -> AsyncGenerator[dict[str, Any]]:
@@ -49,7 +50,7 @@ def routes(settings: Settings, backend: Backend, statistics: Statistics) -> APIR
             head |= {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
         outputs = Outputs(body, request)
         with statistics.timing(request.model) as timing:
-            async with aclosing(generate(backend, request)) as events:
+            async with aclosing(generate(jobs, request)) as events:
                 async for output in events:
                     timing.note(output.usage)
                     timing.succeeded = output.usage is not None
@@ -60,8 +61,8 @@ def routes(settings: Settings, backend: Backend, statistics: Statistics) -> APIR
         asked = http.path_params["model"]
         name, model = settings.text_model(asked)
         check_version(asked, http.path_params.get("version"))
-        body = text_fields.read(await read_json(http, settings.limits), model)
-        request = text_fields.translate(body, name, stream=events and body.stream is not False)
+        body = text_fields.read(await bodies.json(http), model)
+        request = text_fields.translate(body, name, events and body.stream is not False, body.id or "", tenant(http))
         return Relay(replies(request, body, asked), events, error_body)
 
     async def generate_text(http: Request) -> Response:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from app.backend import Key
 from app.options import invalid
 from app.settings import SpeechModel
 from app.triton import lattice
@@ -22,8 +23,7 @@ FULL_SCALE = 32768  # Kaldi's floats have the range of 16-bit samples
 
 @dataclass(slots=True)
 class Chunk:
-    model: str
-    correlation_id: str
+    key: Key
     request_id: str
     start: bool
     end: bool
@@ -45,7 +45,8 @@ def read_chunk(inference: Inference, name: str, model: SpeechModel) -> Chunk:
     if not isinstance(start, bool) or not isinstance(end, bool):
         raise invalid("sequence_start and sequence_end should be true or false.")
     outputs = inference.outputs or list(KALDI_OUTPUTS)
-    return Chunk(name, correlation_id, inference.id, start, end, outputs, _audio(inference, model.chunk_samples))
+    key = Key(inference.tenant, name, correlation_id)
+    return Chunk(key, inference.id, start, end, outputs, _audio(inference, model.chunk_samples))
 
 
 def _audio(inference: Inference, most: int) -> bytes:
@@ -104,7 +105,7 @@ async def final_outputs(chunk: Chunk, words: list[Word], seconds: float, symbols
     if "TEXT" in chunk.outputs:
         outputs["TEXT"] = "".join(f"{word.word} " for word in words).encode()
     if "CTM" in chunk.outputs:
-        name = re.sub(r"\s", "_", chunk.correlation_id)  # or it would make columns and lines of its own
+        name = re.sub(r"\s", "_", chunk.key.id)  # or it would make columns and lines of its own
         outputs["CTM"] = "".join(
             f"{name} 0  {word.start:.2f} {word.end - word.start:.2f} {word.word} {word.confidence:.2f}\n"
             for word in words

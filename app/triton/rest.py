@@ -12,7 +12,8 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from app import openapi
-from app.http import Relay, parse_json, read_body
+from app.gate import tenant
+from app.http import Bodies, Relay, parse_json
 from app.options import few_entries, invalid
 from app.triton.generate import TritonError, error_body
 from app.triton.service import Service
@@ -69,9 +70,9 @@ class InferReply(BaseModel):
     outputs: list[Tensor]
 
 
-def routes(service: Service) -> APIRouter:
+def routes(service: Service, bodies: Bodies) -> APIRouter:
     """These must come last, since a model's name can hold slashes."""
-    router, limits = APIRouter(tags=["Triton"]), service.settings.limits
+    router = APIRouter(tags=["Triton"])
     unknown: dict[str, Any] = {"responses": {400: {"model": TritonError}, 404: {"model": TritonError}}}
 
     def of_model(method: str, tail: str, **described: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -101,7 +102,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/v2/repository/index")
     async def index(http: Request) -> list[dict[str, str]]:
         """Every name of every model. With `{"ready": true}`, only those that answer."""
-        return await service.index(parse_json(await read_body(http, limits) or b"{}").get("ready") is True)
+        return await service.index(parse_json(await bodies.read(http) or b"{}").get("ready") is True)
 
     @router.get("/v2/models/stats")
     async def statistics() -> dict[str, Any]:
@@ -118,7 +119,7 @@ def routes(service: Service) -> APIRouter:
     @of_model("GET", "/words.txt", response_class=PlainTextResponse)
     async def symbol_table(model: str, http: Request) -> str:
         """The word of every id in a speech model's lattices so far."""
-        return await service.symbol_table(model, http.path_params.get("version"))
+        return await service.symbol_table(model, http.path_params.get("version"), tenant(http))
 
     example = {
         "inputs": [
@@ -131,8 +132,8 @@ def routes(service: Service) -> APIRouter:
     @of_model("POST", "/infer", **openapi.operation(InferRequest, example, InferReply, TritonError, names))
     async def infer(http: Request) -> Response:
         """Exactly one response, from any model."""
-        body = await read_body(http, limits)
-        inference, binary = read_request(body, http.headers.get(JSON_SIZE), **http.path_params)
+        body = await bodies.read(http)
+        inference, binary = read_request(body, http.headers.get(JSON_SIZE), **http.path_params, tenant=tenant(http))
         accepted = [kind for kind in _COMPRESSORS if kind in http.headers.get("accept-encoding", "")]
         reply = _reply(service.infer(inference), inference.model, inference.id, binary, accepted)
         return Relay(reply, False, error_body)
@@ -145,7 +146,7 @@ def routes(service: Service) -> APIRouter:
 
 
 def read_request(
-    body: bytes, json_size: str | None, model: str, version: str | None = None
+    body: bytes, json_size: str | None, model: str, version: str | None = None, tenant: str = ""
 ) -> tuple[Inference, Callable[[str], bool]]:
     """The request, and which outputs it wants as bytes."""
     if json_size is not None and not (json_size.isdecimal() and len(json_size) < 20 and int(json_size) <= len(body)):
@@ -154,7 +155,7 @@ def read_request(
     request = parse(InferRequest, parse_json(body[:position]))
     parameters, outputs = request.parameters or {}, {each.name: each.parameters or {} for each in request.outputs or ()}
     all_binary = parameters.pop("binary_data_output", False) is True
-    inference = Inference(model, version, request.id or "", parameters, list(outputs))
+    inference = Inference(model, version, request.id or "", parameters, list(outputs), tenant)
 
     for tensor in request.inputs:
         refuse_shared_memory(tensor.parameters or {})

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from app.access import Access
 from app.options import invalid
 from app.settings import host_and_port
 from app.triton.protocol import SERVICE, message
@@ -17,6 +18,7 @@ from app.triton.utterance import Connection
 from engines.types import Code, Failure, ParleyError, SetupError, report
 
 MOST_IN_FLIGHT = 512  # unanswered requests of one stream; past that it is not read
+OPEN_METHODS = "ServerLive", "ServerReady", "ModelReady"
 EMPTY_FINAL = "triton_enable_empty_final_response"
 STATUS = {
     Code.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
@@ -24,6 +26,8 @@ STATUS = {
     Code.CORRELATION_ID_IN_USE: grpc.StatusCode.ALREADY_EXISTS,
     Code.DISPLACED: grpc.StatusCode.ABORTED,
     Code.IDLE_TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Code.DEADLINE_EXCEEDED: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Code.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     Code.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Code.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Code.INTERNAL: grpc.StatusCode.INTERNAL,
@@ -31,13 +35,19 @@ STATUS = {
 _StreamResponse = message("ModelStreamInferResponse")
 
 
-async def listen(service: Service, host: str, port: int) -> tuple[grpc.aio.Server, int]:
+async def listen(service: Service, access: Access) -> tuple[grpc.aio.Server, int]:
     """The ingresses of one node share the port, and the kernel spreads connections over them."""
+    limits, host, port = service.settings.limits, service.settings.grpc.host, service.settings.grpc.port
+    idle_ms = min(round(1000 * limits.idle_seconds), 2**31 - 1)
     options = {
-        "grpc.max_receive_message_length": int(service.settings.limits.body_mb * 2**20),
+        "grpc.max_receive_message_length": int(limits.body_mb * 2**20),
         "grpc.http2.max_ping_strikes": 0,  # clients may ping as often as they did with Triton
+        "grpc.max_connection_idle_ms": idle_ms,  # with no call open; a client connects again by itself
+        "grpc.keepalive_time_ms": idle_ms,  # so that a client that vanished in silence is noticed
+        "grpc.http2.max_pings_without_data": 0,
     }
-    server, methods = grpc.aio.server(options=list(options.items())), _Methods(service)
+    server = grpc.aio.server(options=list(options.items()), maximum_concurrent_rpcs=limits.connections)
+    methods = _Methods(service, access)
     handlers = {
         method.name: grpc.stream_stream_rpc_method_handler(methods.stream)
         if method.server_streaming
@@ -56,13 +66,16 @@ async def listen(service: Service, host: str, port: int) -> tuple[grpc.aio.Serve
 class _Methods:
     """One for each of the service's, under its name. Each returns the fields of its response."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service, self._access = service, access
 
     def unary(self, method: Any) -> Callable[[bytes, Any], Awaitable[bytes]]:
         async def handle(data: bytes, context: Any) -> bytes:
+            tenant = "" if method.name in OPEN_METHODS else await self._tenant(context)
             try:
-                fields = await getattr(self, method.name)(_parse(method.input_type.name, data))
+                request = _parse(method.input_type.name, data)
+                infers = method.name == "ModelInfer"
+                fields = await (self.ModelInfer(request, tenant) if infers else getattr(self, method.name)(request))
             except Exception as error:
                 await _abort(context, report(method.name, error))
             return message(method.output_type.name)(**fields).SerializeToString()
@@ -70,7 +83,14 @@ class _Methods:
         return handle
 
     async def stream(self, _requests: Any, context: Any) -> None:
-        await _Stream(self._service, context).run()
+        await _Stream(self._service, context, await self._tenant(context)).run()
+
+    async def _tenant(self, context: Any) -> str:
+        try:
+            return self._access.tenant(dict(context.invocation_metadata()).get("authorization", ""))
+        except ParleyError as error:
+            await _abort(context, error.failure)
+            raise
 
     async def ServerLive(self, _: Any) -> dict[str, Any]:
         return {"live": True}
@@ -99,16 +119,16 @@ class _Methods:
     async def RepositoryIndex(self, request: Any) -> dict[str, Any]:
         return {"models": await self._service.index(request.ready)}
 
-    async def ModelInfer(self, request: Any) -> dict[str, Any]:
-        async with aclosing(self._service.infer(read_request(request))) as answers:
+    async def ModelInfer(self, request: Any, tenant: str) -> dict[str, Any]:
+        async with aclosing(self._service.infer(read_request(request, tenant))) as answers:
             return _response(request.model_name, request.id, await anext(answers))
 
 
 class _Stream:
     """Requests start in the order that they came, and then run side by side."""
 
-    def __init__(self, service: Service, context: Any) -> None:
-        self._service, self._context = service, context
+    def __init__(self, service: Service, context: Any, tenant: str) -> None:
+        self._service, self._context, self._tenant = service, context, tenant
         self._connection = Connection(self._fail)
         self._room, self._writing = asyncio.Semaphore(MOST_IN_FLIGHT), asyncio.Lock()
         self._errors_close = dict(context.invocation_metadata()).get("triton_grpc_error") == "true"
@@ -143,7 +163,7 @@ class _Stream:
             request = _parse("ModelInferRequest", data)
             request_id = request.id
             empty_final = EMPTY_FINAL in request.parameters and request.parameters[EMPTY_FINAL].bool_param
-            answers = self._service.infer(read_request(request), self._connection)
+            answers = self._service.infer(read_request(request, self._tenant), self._connection)
         except Exception as error:
             with self._connection.stalled():
                 await self._fail(request_id, report(request_id, error), scheduled=False)
@@ -166,16 +186,22 @@ class _Stream:
         if not self._errors_close:
             flag = {"parameters": _final_flag(True)} if scheduled else {}
             await self._write(error_message=failure.message, infer_response={"id": request_id} | flag)
-        elif not self._closing.done():
-            self._closing.set_result(failure)
+        else:
+            self._close(failure)
 
     async def _write(self, **fields: Any) -> None:
         async with self._writing:
             try:
-                await self._context.write(_StreamResponse(**fields).SerializeToString())
+                async with asyncio.timeout(self._service.settings.limits.idle_seconds):
+                    await self._context.write(_StreamResponse(**fields).SerializeToString())
+            except TimeoutError:
+                self._close(Failure(Code.IDLE_TIMEOUT, "The stream's responses were not being read."))
             except grpc.aio.BaseError:  # the call is gone, and its cancellation is on the way
-                if not self._closing.done():
-                    self._closing.set_result(Failure(Code.UNAVAILABLE, "The stream broke."))
+                self._close(Failure(Code.UNAVAILABLE, "The stream broke."))
+
+    def _close(self, failure: Failure) -> None:
+        if not self._closing.done():
+            self._closing.set_result(failure)
 
 
 def _parse(kind: str, data: bytes) -> Any:
@@ -185,14 +211,14 @@ def _parse(kind: str, data: bytes) -> Any:
         raise invalid(f"The message is not a valid {kind}.") from None
 
 
-def read_request(request: Any) -> Inference:
+def read_request(request: Any, tenant: str = "") -> Inference:
     parameters = {
         key: getattr(value, kind)
         for key, value in request.parameters.items()
         if (kind := value.WhichOneof("parameter_choice")) and key != EMPTY_FINAL
     }
     outputs = [output.name for output in request.outputs]
-    inference = Inference(request.model_name, request.model_version or None, request.id, parameters, outputs)
+    inference = Inference(request.model_name, request.model_version or None, request.id, parameters, outputs, tenant)
     for tensor in (*request.inputs, *request.outputs):
         refuse_shared_memory(tensor.parameters)
     raw = request.raw_input_contents

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from app.backend import Backend, Directory
+from app.backend import Directory, Workers
 from app.health import answering, check_version
+from app.jobs import Jobs
 from app.options import invalid, without_unsupported
 from app.sequences import Sequences
 from app.settings import Settings, SpeechModel
@@ -23,8 +24,10 @@ EXTENSIONS = "sequence", "binary_tensor_data", "model_configuration", "model_rep
 
 
 class Service:
-    def __init__(self, settings: Settings, backend: Backend, directory: Directory, sequences: Sequences) -> None:
-        self.settings, self._backend = settings, backend
+    def __init__(
+        self, settings: Settings, workers: Workers, jobs: Jobs, directory: Directory, sequences: Sequences
+    ) -> None:
+        self.settings, self._workers, self._jobs = settings, workers, jobs
         self.statistics = Statistics(directory)
         self._utterances = Utterances(settings, sequences, directory)
 
@@ -33,7 +36,7 @@ class Service:
 
     async def ready(self, asked: str | None = None, version: str | None = None) -> bool:
         needed = self.settings.models if asked is None else [self._find(asked, version)]
-        return (await answering(self._backend)).issuperset(needed)
+        return (await answering(self._workers)).issuperset(needed)
 
     def model_metadata(self, asked: str, version: str | None) -> dict[str, Any]:
         self._find(asked, version)
@@ -45,7 +48,7 @@ class Service:
 
     async def index(self, only_ready: bool) -> list[dict[str, str]]:
         up, down = {"state": "READY", "reason": ""}, {"state": "UNAVAILABLE", "reason": "no worker answers for it"}
-        ready = await answering(self._backend)
+        ready = await answering(self._workers)
         return [
             {"name": name, "version": "1"} | (up if model in ready else down)
             for name, model in self.settings.names().items()
@@ -56,9 +59,9 @@ class Service:
         names = {asked: self._find(asked, version)} if asked else self.settings.names()
         return {"model_stats": await self.statistics.report(names)}
 
-    async def symbol_table(self, asked: str, version: str | None) -> str:
+    async def symbol_table(self, asked: str, version: str | None, tenant: str) -> str:
         self._find(asked, version)
-        return await self._utterances.symbols[self.settings.find(asked, "transcribe")].table()
+        return await self._utterances.symbols[tenant, self.settings.find(asked, "transcribe")].table()
 
     def infer(self, inference: Inference, connection: Connection | None = None) -> AsyncGenerator[Answer]:
         """Refuses at once what it can. Without a connection to stream on, there is exactly one answer."""
@@ -85,7 +88,7 @@ class Service:
     def _answers(
         self, work: kaldi.Chunk | text.Batch, connection: Connection | None, timing: Timing
     ) -> AsyncGenerator[Answer]:
-        return work.answers(self._backend, timing) if isinstance(work, text.Batch) else self._hear(work, connection)
+        return work.answers(self._jobs, timing) if isinstance(work, text.Batch) else self._hear(work, connection)
 
     async def _hear(self, chunk: kaldi.Chunk, connection: Connection | None) -> AsyncGenerator[Answer]:
         outputs = await self._utterances.submit(chunk, connection)

@@ -6,6 +6,7 @@ collisions.
 """
 
 import hashlib
+from collections import ChainMap
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -39,43 +40,55 @@ def read_words(path: str) -> dict[str, int]:
     return ids
 
 
-class Symbols:
-    def __init__(self, model: str, path: str | None, directory: Directory) -> None:
-        self._model, self._directory, self._has_lexicon = model, directory, path is not None
+class Lexicon:
+    """The ids that never change: those of a model's `words.txt`, if it has one."""
+
+    def __init__(self, path: str | None) -> None:
         given = read_words(path) if path else {}
-        self._fixed = {0: "<eps>"} | {number: word for word, number in given.items()}
+        self.given = path is not None
+        self.words = {0: "<eps>"} | {number: word for word, number in given.items()}
         # LibriSpeech's table is in capitals. Where a table has both, the word in lower case wins.
-        self._ids = {word.lower(): number for word, number in given.items() if number}
-        self._ids |= {word: number for word, number in given.items() if word == word.lower() and number}
-        if UNKNOWN not in self._ids:
-            self._ids[UNKNOWN] = self._free_from(HASHED.start)
-            self._fixed[self._ids[UNKNOWN]] = UNKNOWN
+        self.ids = {word.lower(): number for word, number in given.items() if number}
+        self.ids |= {word: number for word, number in given.items() if word == word.lower() and number}
+        if UNKNOWN not in self.ids:
+            self.ids[UNKNOWN] = self.free_from(HASHED.start)
+            self.words[self.ids[UNKNOWN]] = UNKNOWN
+
+    def free_from(self, number: int) -> int:
+        while number in self.words or number not in HASHED:
+            number = number + 1 if number in HASHED else HASHED.start
+        return number
+
+
+class Symbols:
+    """One tenant's table for one model: the words in it tell what was said."""
+
+    def __init__(self, name: str, lexicon: Lexicon, directory: Directory) -> None:
+        self._name, self._lexicon, self._directory = name, lexicon, directory
+        self._ids = ChainMap[str, int]({}, lexicon.ids)
 
     async def ids(self, words: set[str], rivals: set[str]) -> dict[str, int]:
         """Of all of `words`, and of those `rivals` that deserve one: with a lexicon, those that are in it."""
         await self._enter(words, MOST_NEW_WORDS)
-        if not self._has_lexicon:
+        if not self._lexicon.given:
             await self._enter(rivals, MOST_NEW_WORDS // 2)
         known = {word: self._ids[word] for word in words | rivals if word in self._ids}
         return dict.fromkeys(words, self._ids[UNKNOWN]) | known
 
     async def table(self) -> str:
-        words = await self._directory.words(self._model) | self._fixed
+        words = await self._directory.words(self._name) | self._lexicon.words
         return "".join(f"{words[number]} {number}\n" for number in sorted(words))
 
     async def _enter(self, words: Iterable[str], most: int) -> None:
-        wishes = {word: self._free_from(_hashed(word)) for word in words if word not in self._ids}
+        wishes = {word: self._lexicon.free_from(_hashed(word)) for word in words if word not in self._ids}
         while wishes:
-            owners = await self._directory.enter_words(self._model, wishes, most)
+            owners = await self._directory.enter_words(self._name, wishes, most)
             self._ids |= {word: number for word, number in wishes.items() if owners.get(number) == word}
             wishes = {
-                word: self._free_from(number + 1) for word, number in wishes.items() if owners.get(number, word) != word
+                word: self._lexicon.free_from(number + 1)
+                for word, number in wishes.items()
+                if owners.get(number, word) != word
             }
-
-    def _free_from(self, number: int) -> int:
-        while number in self._fixed or number not in HASHED:
-            number = number + 1 if number in HASHED else HASHED.start
-        return number
 
 
 def _hashed(word: str) -> int:

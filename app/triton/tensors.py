@@ -37,6 +37,7 @@ class Inference:
     id: str
     parameters: dict[str, Any]
     outputs: list[str]  # none means all
+    tenant: str
     inputs: Tensors = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from app.backend import Backend
 from app.generation import generate_all
+from app.jobs import Jobs
 from app.options import invalid
 from app.settings import TextModel
 from app.triton import text_fields
@@ -40,15 +40,16 @@ class Batch:
             for row in _rows(inference.inputs)
         ]
         self._requests: list[TextRequest] = [
-            text_fields.translate(body, name, stream=can_stream and bool(body.stream)) for body in self._bodies
+            text_fields.translate(body, name, can_stream and bool(body.stream), inference.id, inference.tenant)
+            for body in self._bodies
         ]
         self._can_stream = can_stream
 
-    async def answers(self, backend: Backend, timing: Timing) -> AsyncGenerator[Answer]:
+    async def answers(self, jobs: Jobs, timing: Timing) -> AsyncGenerator[Answer]:
         """Without a stream to send them on, the rows' outputs are joined into one answer."""
         outputs = [Outputs(*pair) for pair in zip(self._bodies, self._requests, strict=True)]
         joined, timing.rows = Columns(), len(outputs)
-        async with aclosing(generate_all(backend, self._requests)) as events:
+        async with aclosing(generate_all(jobs, self._requests)) as events:
             async for row, output in events:
                 timing.note(output.usage)
                 replies = outputs[row].replies(output)

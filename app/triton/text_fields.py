@@ -1,6 +1,7 @@
 """The inputs of TensorRT-LLM's models, by name, as one of Parley's requests."""
 
 import itertools
+import math
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -10,7 +11,7 @@ from app.settings import TextModel
 from app.validation import parse, refuse_near_misses, shown, spellings
 from engines.text.types import TextRequest
 
-_WITHOUT_EFFECT = {"parameters", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
+_WITHOUT_EFFECT = {"parameters", "sequence_id", "sequence_start", "sequence_end"}
 _LISTS = {"stop", "bad_words", "embedding_bias_words", "embedding_bias_weights"}
 _TOKEN_LISTS = {"input_ids", "stop_words_list", "bad_words_list", "embedding_bias"}
 
@@ -75,7 +76,7 @@ def read(data: dict[str, Any], model: TextModel, strict: bool = False) -> Body:
     return model.complete(body).model_copy(update={"echo": next(each for each in choices if each is not None)})
 
 
-def translate(body: Body, name: str, stream: bool) -> TextRequest:
+def translate(body: Body, name: str, stream: bool, request_id: str, tenant: str) -> TextRequest:
     if body.max_tokens is None:
         raise invalid("max_tokens: this key is required.")
     samples = (body.top_k or 0) > 0 or bool(body.top_p)
@@ -85,8 +86,10 @@ def translate(body: Body, name: str, stream: bool) -> TextRequest:
         "keep_stop": True,
         "logprobs": 0 if body.return_log_probs else None,
     }
+    if body.timeout:
+        body = body.model_copy(update={"deadline_seconds": min(body.timeout / 1e6, body.deadline_seconds or math.inf)})
     if isinstance(body, GenerateRequest):
-        return TextRequest(name, body.text_input, body.resolve(**route), stream)
+        return TextRequest(name, body.text_input, body.resolve(**route), stream, id=request_id, tenant=tenant)
 
     if (body.input_lengths or 0) > len(body.input_ids):
         raise invalid(f"input_lengths is {body.input_lengths}, and input_ids has {len(body.input_ids)} tokens.")
@@ -96,7 +99,7 @@ def translate(body: Body, name: str, stream: bool) -> TextRequest:
     route["stop_tokens"] = _words("stop_words_list", body.stop_words_list)
     route["bad_tokens"] = _words("bad_words_list", body.bad_words_list)
     options = body.model_copy(update={"logit_bias": (body.logit_bias or {}) | bias}).resolve(**route)
-    return TextRequest(name, body.input_ids[: body.input_lengths], options, stream)
+    return TextRequest(name, body.input_ids[: body.input_lengths], options, stream, id=request_id, tenant=tenant)
 
 
 def _is_one(value: Any) -> bool:

@@ -7,7 +7,7 @@ from app.backend import Directory, Key, Topic
 from app.sequences import Sequences, in_use
 from app.settings import Settings, SpeechModel
 from app.triton.kaldi import Chunk, final_outputs
-from app.triton.symbols import Symbols
+from app.triton.symbols import Lexicon, Symbols
 from app.triton.utterance import Connection, Utterance
 from app.validation import shown
 from engines.speech.types import SpeechRequest
@@ -22,14 +22,19 @@ class Utterances:
     def __init__(self, settings: Settings, sequences: Sequences, directory: Directory) -> None:
         self._settings, self._sequences, self._directory = settings, sequences, directory
         self._models = {name: model for name, model in settings.models.items() if isinstance(model, SpeechModel)}
-        self.symbols = {name: Symbols(name, model.words, directory) for name, model in self._models.items()}
+        lexicons = {name: Lexicon(model.words) for name, model in self._models.items()}
+        self.symbols = {
+            (tenant, name): Symbols(f"{tenant}/{name}", lexicon, directory)
+            for tenant in [key.tenant for key in settings.api_keys] or [""]
+            for name, lexicon in lexicons.items()
+        }
         self._open: dict[Key, Utterance] = {}
         self._turns = WeakValueDictionary[Key, asyncio.Lock]()  # a lock lets its waiters in in order
         directory.answer(FORWARD, lambda chunk: self.submit(chunk, None, forwarded=True))
         directory.answer(MAKE_WAY, self._make_way)
 
     async def submit(self, chunk: Chunk, connection: Connection | None, forwarded: bool = False) -> Outputs:
-        key = chunk.model, chunk.correlation_id
+        key = chunk.key
         async with self._turns.setdefault(key, asyncio.Lock()):
             utterance = self._live(key)
             if utterance and utterance.connection not in (None, connection):
@@ -45,7 +50,7 @@ class Utterances:
             utterance.cancel()
             raise
         if chunk.end:
-            return await final_outputs(chunk, utterance.words, utterance.seconds, self.symbols[chunk.model])
+            return await final_outputs(chunk, utterance.words, utterance.seconds, self.symbols[key.tenant, key.model])
         return {"TEXT": text.encode()} if "TEXT" in chunk.outputs else {}
 
     def _live(self, key: Key) -> Utterance | None:
@@ -53,10 +58,11 @@ class Utterances:
         return utterance if utterance and not utterance.ended else None
 
     async def _start(self, key: Key, chunk: Chunk, connection: Connection | None) -> Utterance:
-        model = self._models[chunk.model]
+        model = self._models[key.model]
         request = SpeechRequest(
-            model=chunk.model,
-            correlation_id=chunk.correlation_id,
+            tenant=key.tenant,
+            model=key.model,
+            correlation_id=key.id,
             sample_rate=model.sample_rate,
             encoding="pcm_f32le",
             partials="TEXT" in chunk.outputs and not chunk.end,
@@ -92,5 +98,5 @@ class Utterances:
         holder = await self._directory.holder(key)
         if holder and not isinstance(holder, Failure) and not forwarded:
             return await holder.ask(FORWARD, chunk)
-        cause = holder.message if isinstance(holder, Failure) else f"No sequence {shown(key[1])} is open."
+        cause = holder.message if isinstance(holder, Failure) else f"No sequence {shown(key.id)} is open."
         raise ParleyError(Code.INVALID_REQUEST, f"{cause} A request must specify the START flag to begin a new one.")

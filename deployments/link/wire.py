@@ -12,19 +12,42 @@ import msgspec
 from websockets import ConnectionClosed
 from websockets.asyncio.connection import Connection
 
+from app.backend import Terms
 from engines.interface import Event
 from engines.speech.types import SpeechInput, SpeechRequest
 from engines.text.types import TextRequest
+from engines.types import Failure, Task
 
+BEAT_SECONDS = 0.5
 FRAME_BYTES = 1 << 20  # a frame takes no further message once it is this large
 # Credit and admission bound what is in flight, so frames need no limit of their own.
 SOCKET_OPTIONS: dict[str, Any] = {"compression": None, "max_size": None, "ping_interval": 10, "ping_timeout": 60}
 
 
 @dataclass(frozen=True, slots=True)
+class Ask:
+    """For a lease. Workers are named by their replicas' IDs."""
+
+    job: str
+    model: str
+    task: Task
+    terms: Terms
+    refused_by: tuple[str, ...] = ()
+    given_up: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    worker: str
+    failure: Failure
+
+
+@dataclass(frozen=True, slots=True)
 class Grant:
     address: str
     secret: str = field(repr=False)
+    worker: str = ""
+    actor: str = ""  # Ray's name for it
 
     @property
     def authorization(self) -> str:
@@ -39,9 +62,25 @@ class Cancel:
     pass
 
 
-Order = TextRequest | SpeechRequest | SpeechInput | Cancel
+@dataclass(frozen=True, slots=True)
+class Beat:
+    """The compute thread has a pulse."""
 
-_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in (*get_args(Order), *get_args(Event))}
+
+@dataclass(frozen=True, slots=True)
+class Evicted:
+    """The job must go on elsewhere, through no fault of its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class TrialOver:
+    """The job no longer has the worker to itself."""
+
+
+Order = TextRequest | SpeechRequest | SpeechInput | Cancel
+Report = Event | Beat | Evicted | TrialOver
+
+_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in (*get_args(Order), *get_args(Report))}
 _FRAME = msgspec.msgpack.Decoder(list[tuple[str, str, msgspec.Raw]])
 
 
@@ -53,7 +92,7 @@ class Wire:
         self._outbox: deque[msgspec.Raw] = deque()
         self._posted = asyncio.Event()
 
-    def post(self, job: str, message: Order | Event) -> None:
+    def post(self, job: str, message: Order | Report) -> None:
         self._outbox.append(msgspec.Raw(msgspec.msgpack.encode((job, type(message).__name__, message))))
         self._posted.set()
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engines.speech.types import LOUDEST, SAMPLE_BYTES, SpeechRequest
+from engines.speech.types import LOUDEST, RATE, SAMPLE_BYTES, SpeechRequest
 from engines.types import Code, Failure
 
-RATE = 16000
 ZERO_CROSSINGS, MOST_PHASES, PASSBAND, KAISER_BETA = 24, 1024, 0.95, 8.0
 
 

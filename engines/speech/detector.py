@@ -2,7 +2,7 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import safetensors.torch
@@ -25,9 +25,17 @@ def read_weights() -> dict[str, torch.Tensor]:
     return safetensors.torch.load_file(Path(package.origin).parent / "data" / "silero_vad_16k.safetensors")
 
 
+class Scored(NamedTuple):
+    scores: np.ndarray  # [frame]
+    states: np.ndarray  # after each frame, so that a checkpoint can be made at any of them
+
+
+NOTHING_SCORED = Scored(np.empty(0, np.float32), np.empty((0, 2, 128), np.float32))
+
+
 class Detector(Protocol):
-    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[np.ndarray]:
-        """For each stream, [frame, CONTEXT + FRAME] to probabilities. Its state moves on in place."""
+    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[Scored]:
+        """For each stream, its frames as [frame, CONTEXT + FRAME], and its state before them."""
 
 
 class TorchDetector:
@@ -36,13 +44,16 @@ class TorchDetector:
     def __init__(self) -> None:
         self._weights = read_weights()
 
-    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[np.ndarray]:
-        return [
-            np.array([self._score(torch.tensor(frame), state) for frame in own], np.float32)
-            for own, state in zip(frames, states, strict=True)
-        ]
+    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[Scored]:
+        results = []
+        for own, state in zip(frames, states, strict=True):
+            results.append(scored := Scored(np.empty(len(own), np.float32), np.empty((len(own), 2, 128), np.float32)))
+            for number, frame in enumerate(own):
+                scored.scores[number], state = self._score(torch.tensor(frame), state)
+                scored.states[number] = state
+        return results
 
-    def _score(self, frame: torch.Tensor, state: np.ndarray) -> float:
+    def _score(self, frame: torch.Tensor, state: np.ndarray) -> tuple[float, np.ndarray]:
         weights = self._weights
         x = F.conv1d(F.pad(frame[None], (0, CONTEXT), "reflect"), weights["stft_conv.weight"], stride=HOP)
         x = torch.hypot(x[:BINS], x[BINS:])
@@ -50,7 +61,5 @@ class TorchDetector:
             x = F.conv1d(x, weights[f"{name}.weight"], weights[f"{name}.bias"], stride, padding=1).relu()
         lstm = (weights[f"lstm_cell.{name}"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
         hidden, cell = torch.lstm_cell(x.T, list(torch.tensor(state)[:, None]), *lstm)
-        state[:] = torch.cat([hidden, cell]).numpy()
-        return (
-            F.linear(hidden.relu(), weights["final_conv.weight"][..., 0], weights["final_conv.bias"]).sigmoid().item()
-        )
+        logit = F.linear(hidden.relu(), weights["final_conv.weight"][..., 0], weights["final_conv.bias"])
+        return logit.sigmoid().item(), torch.cat([hidden, cell]).numpy()

@@ -10,11 +10,11 @@ import numpy as np
 
 from engines.compute import ComputeThread, Pass, Urgency, isolating
 from engines.interface import Emit, Event, is_ending
-from engines.speech.detector import Detector
+from engines.speech.detector import NOTHING_SCORED, Detector, Scored
 from engines.speech.recogniser import Recogniser
 from engines.speech.stream import Clip, Stream
 from engines.speech.types import Audio, SpeechInput, SpeechRequest, Word
-from engines.types import report
+from engines.types import Load, report
 
 STREAMS_PER_READ = 32
 READS_PER_PASS = 16  # so that hours of silence cannot keep a segment waiting
@@ -44,7 +44,7 @@ class Lane:
 
 
 class SpeechEngine:
-    ready, blocks_in_use = True, 0
+    ready = True
 
     def __init__(self, recogniser: Recogniser, detector: Detector, compute: ComputeThread, emit: Emit) -> None:
         self.path = recogniser.path
@@ -57,9 +57,14 @@ class SpeechEngine:
         self._lanes = self._live, self._partials, self._bulk
         self._lane_of: dict[Stream, Lane] = {}
         self._events: list[tuple[str, Event]] = []
+        self._batch = 0
         compute.add(self)
 
     # Called from the event loop.
+
+    @property
+    def load(self) -> Load:
+        return Load(self._batch)
 
     def start(self, job: str, request: SpeechRequest) -> None:
         self._post(job, request)
@@ -138,6 +143,7 @@ class SpeechEngine:
         def show(window: Clip) -> None:
             if partial := window.stream.partial(window):
                 self._events.append((window.stream.job, partial))
+            self._report(window.stream)
 
         lane.spent = 0.0
         yield from self._recognise(windows, show)
@@ -148,7 +154,7 @@ class SpeechEngine:
         for stream in [lane.next_stream() for _ in range(min(len(lane.streams), STREAMS_PER_READ))]:
             with self._containing(stream):
                 frames[stream] = stream.read()
-        scores: dict[Stream, np.ndarray] = {}
+        scores: dict[Stream, Scored] = {}
         if due := [stream for stream in frames if len(frames[stream])]:
             with self._containing(*due):
                 states = [stream.detector_state for stream in due]
@@ -156,7 +162,7 @@ class SpeechEngine:
         for stream in frames:
             if not stream.dropped:
                 with self._containing(stream):
-                    lane.segments += stream.segment(scores.get(stream, np.empty(0)))
+                    lane.segments += stream.segment(scores.get(stream, NOTHING_SCORED))
                     self._report(stream)
 
     @contextmanager
@@ -180,7 +186,9 @@ class SpeechEngine:
             return self._recogniser.transcribe([clip.samples for clip in batch], with_rivals)
 
         if wanted := [clip for clip in clips if not clip.stream.dropped]:
+            self._batch += len(wanted)
             yield from isolating(wanted, compute, succeeded, lambda clip, error: self._fail(clip.stream, error))
+            self._batch -= len(wanted)
 
     def _report(self, stream: Stream) -> None:
         events = stream.events()

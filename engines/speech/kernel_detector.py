@@ -1,12 +1,14 @@
 """The voice detector on the vector kernels: all frames of all streams in one pass."""
 
+import itertools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from engines.kernels.linear import Linear, pack
 from engines.kernels.recurrent import lstm_scan
-from engines.speech.detector import BINS, CONTEXT, FRAME, HOP, STRIDES, read_weights
+from engines.speech.detector import BINS, CONTEXT, FRAME, HOP, STRIDES, Scored, read_weights
 
 
 class KernelDetector:
@@ -32,14 +34,13 @@ class KernelDetector:
         )
         self._output = Linear(weights["final_conv.weight"], weights["final_conv.bias"])
 
-    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[np.ndarray]:
-        bounds, stacked = np.cumsum([0, *map(len, frames)]), np.stack(states)
+    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[Scored]:
+        bounds = np.cumsum([0, *map(len, frames)])
         real, imaginary = np.split(self._spectrum(np.concatenate(frames)) ** 2, 2, axis=1)
         x = np.sqrt(real + imaginary)
         for convolution in self._convolutions:
             x = np.maximum(convolution(x), 0)
-        hidden = lstm_scan(self._gates(x), self._recurrent, bounds, stacked)
-        for state, moved in zip(states, stacked, strict=True):
-            state[:] = moved
-        logits = self._output(np.maximum(hidden, 0))[:, 0].astype(np.float64)
-        return np.split((1 / (1 + np.exp(-logits))).astype(np.float32), bounds[1:-1])
+        after = lstm_scan(self._gates(x), self._recurrent, bounds, np.stack(states))
+        logits = self._output(np.maximum(after[:, 0], 0))[:, 0].astype(np.float64)
+        scores = (1 / (1 + np.exp(-logits))).astype(np.float32)
+        return [Scored(scores[start:end], after[start:end]) for start, end in itertools.pairwise(bounds)]

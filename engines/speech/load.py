@@ -12,12 +12,12 @@ from engines.compute import ComputeThread, finish
 from engines.devices import half_precision
 from engines.interface import Emit
 from engines.speech import mel
-from engines.speech.audio import RATE
 from engines.speech.detector import CONTEXT, FRAME, Detector, TorchDetector, fresh_state
 from engines.speech.engine import SpeechEngine
 from engines.speech.recogniser import Recogniser, Speller
 from engines.speech.segmenter import LONGEST_SEGMENT
 from engines.speech.torch_recognisers import Parakeet, Wav2Vec2
+from engines.speech.types import RATE
 from engines.speech.weights import Weights
 from engines.types import SetupError
 

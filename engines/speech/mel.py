@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.audio_utils import mel_filter_bank
 
-from engines.speech.audio import RATE
+from engines.speech.types import RATE
 from engines.types import SetupError
 
 HOP, WINDOW, FFT, PREEMPHASIS = 160, 400, 512, 0.97

@@ -11,9 +11,8 @@ import numpy as np
 import transformers
 
 from engines.compute import Pass
-from engines.speech.audio import RATE
 from engines.speech.paths import Decoded, Detour, Emission
-from engines.speech.types import Rival, Word
+from engines.speech.types import RATE, Rival, Word
 
 # How much audio shares a pass. A CPU is at its full rate by then, and a longer pass would only delay its first results.
 PASS_SECONDS = {"cpu": 12.0, "cuda": 300.0}

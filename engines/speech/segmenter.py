@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engines.speech.audio import RATE
 from engines.speech.detector import FRAME
+from engines.speech.types import RATE
 
 SPEECH_ABOVE, QUIET_BELOW = 0.5, 0.35
 MARGIN = RATE // 4  # kept on both sides of the speech
@@ -30,8 +30,8 @@ class Segmenter:
 
     @property
     def needs_from(self) -> int:
-        """No later segment reaches before this."""
-        return max(0, self.position - MARGIN) if self.start is None else self.start
+        """No later segment or frame reaches before this, and it never moves back."""
+        return min(self.position, max(self.floor, self.position - MARGIN) if self.start is None else self.start)
 
     def step(self, score: float) -> Span | None:
         """Take the next frame's score. Returns the segment that it ends, if any."""
@@ -60,7 +60,7 @@ class Segmenter:
         span = self.start, limit if self.quiet_since is None else min(limit, self.quiet_since + MARGIN)
         voiced = sum(score >= SPEECH_ABOVE for score in self.scores)
         self.start, self.quiet_since, self.scores = None, None, []
-        if voiced < FEWEST_VOICED_FRAMES:
+        if voiced < FEWEST_VOICED_FRAMES or span[1] - span[0] < FRAME:  # a resumed stream can end before its segment
             return None
         self.floor = span[1]
         return span

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engines.speech.audio import RATE, Decoder, Resampler
-from engines.speech.detector import CONTEXT, FRAME, fresh_state
+from engines.speech.audio import Decoder, Resampler
+from engines.speech.detector import CONTEXT, FRAME, Scored, fresh_state
 from engines.speech.segmenter import Segmenter, Span
 from engines.speech.stitch import stitch
 from engines.speech.types import (
     CREDIT_BYTES,
+    RATE,
+    CaughtUp,
+    Checkpoint,
     Credit,
     Done,
     End,
@@ -18,6 +21,7 @@ from engines.speech.types import (
     Flush,
     Partial,
     Reached,
+    Saved,
     SpeechEvent,
     SpeechInput,
     SpeechRequest,
@@ -26,6 +30,7 @@ from engines.speech.types import (
 from engines.types import Failure
 
 READ_SECONDS = 2  # of one stream at a turn
+SAVE_EVERY = 4 * RATE  # without a final; the ingress keeps the audio since
 PARTIAL_EVERY = RATE
 PARTIAL_WINDOW, PARTIAL_OVERLAP, LONGEST_PARTIAL_WINDOW = 3 * RATE, 2 * RATE, 8 * RATE
 
@@ -40,6 +45,7 @@ class Clip:
     with_rivals: bool = False
     words: list[Word] | None = None
     reached: int = 0  # bytes of the stream that had been read before the segment closed
+    after: Checkpoint | None = None
 
     @property
     def seconds(self) -> float:
@@ -68,6 +74,38 @@ class Stream:
         self._guess: list[Word] = []
         self._guessed_until = 0
         self._partial_shown = False
+        self._unsent: Checkpoint | None = None
+        self._saved_from, self._catch_up = 0, request.catch_up
+        if request.resume:
+            self._restore(request.resume)
+
+    def _restore(self, saved: Checkpoint) -> None:
+        self._finals, self._saved_from, offset = saved.segment, saved.origin, self.request.offset
+        self.detector_state = np.frombuffer(saved.detector, "<f4").reshape(self.detector_state.shape)
+        scores = np.frombuffer(saved.scores, "<f4").tolist()
+        self._segmenter = Segmenter(
+            self._segmenter.pause, saved.position, saved.floor, saved.start, saved.quiet_since, scores
+        )
+        self._origin = min(saved.origin, self._segmenter.needs_from) - CONTEXT
+        self._audio = bytearray(4 * (saved.origin - self._origin))
+        self._decoder.samples = self._resampler.received = offset
+        self._resampler.produced = saved.origin
+        self._read = self._segmented = self._acknowledged = offset * self.request.bytes_per_sample
+
+    def _checkpoint(self, detector_state: np.ndarray) -> Checkpoint:
+        """Its segment number is filled in when it is sent."""
+        segmenter, self._unsent = self._segmenter, None
+        self._saved_from = max(0, segmenter.needs_from - CONTEXT)
+        return Checkpoint(
+            segment=0,
+            origin=self._saved_from,
+            detector=detector_state.astype("<f4").tobytes(),
+            position=segmenter.position,
+            floor=segmenter.floor,
+            start=segmenter.start,
+            quiet_since=segmenter.quiet_since,
+            scores=np.array(segmenter.scores, "<f4").tobytes(),
+        )
 
     def receive(self, message: SpeechInput) -> None:
         if not self._ended:
@@ -99,14 +137,21 @@ class Stream:
         starts = np.arange((self._length - position) // FRAME) * FRAME
         return self._samples(position - CONTEXT, self._length)[starts[:, None] + np.arange(CONTEXT + FRAME)]
 
-    def segment(self, scores: np.ndarray) -> list[Clip]:
+    def segment(self, scored: Scored) -> list[Clip]:
         """The segments that end in the frames from `read`."""
-        spans: list[Span | None] = [self._segmenter.step(score) for score in scores.tolist()]
-        if self._flushing:
-            spans.append(self._segmenter.close(self._length))
-            self._flushing = False
-        rivals, before = self.request.rivals, self._segmented
-        clips = [Clip(self, span[0], self._samples(*span), rivals, reached=before) for span in spans if span]
+        clips = [
+            self._close(span, scored.states[frame])
+            for frame, score in enumerate(scored.scores.tolist())
+            if (span := self._segmenter.step(score))
+        ]
+        if len(scored.states):
+            self.detector_state = scored.states[-1].copy()
+        obeyed = self._length < self._segmenter.position and not self._ended  # a flush from before the checkpoint
+        if self._flushing and not obeyed and (span := self._segmenter.close(self._length)):
+            clips.append(self._close(span, self.detector_state))
+        self._flushing = False
+        if self._segmenter.needs_from - self._saved_from >= SAVE_EVERY:
+            self._unsent = self._checkpoint(self.detector_state)
         self._segments += clips
         self._segmented = self._read
         spent = self._segmenter.needs_from - CONTEXT - self._origin
@@ -115,6 +160,10 @@ class Stream:
             self._origin += spent
         return clips
 
+    def _close(self, span: Span, detector_state: np.ndarray) -> Clip:
+        after = self._checkpoint(detector_state)
+        return Clip(self, span[0], self._samples(*span), self.request.rivals, reached=self._segmented, after=after)
+
     def events(self) -> list[SpeechEvent | Failure]:
         """Whatever is ready to send, in order."""
         events: list[SpeechEvent | Failure] = []
@@ -122,12 +171,19 @@ class Stream:
             events.append(Credit(self._owed))
             self._owed = 0
         while self._segments and (words := self._segments[0].words) is not None:
-            self._segments.popleft()
+            after = self._segments.popleft().after
+            assert after
+            after = replace(after, segment=self._finals + bool(words))
             if words:
                 text = " ".join(word.word for word in words)
-                events.append(Final(self._finals, text, words[0].start, words[-1].end, words))
+                events.append(Final(self._finals, text, words[0].start, words[-1].end, words, after))
                 self._finals += 1
                 self._partial_shown = False
+            else:
+                events.append(Saved(after))
+        if self._unsent and not self._segments:
+            events.append(Saved(replace(self._unsent, segment=self._finals)))
+            self._unsent = None
         if self._partial_shown and not self._segments and self._segmenter.start is None:
             events.append(Partial(self._finals, ""))  # the segment held no words after all
             self._partial_shown = False
@@ -135,6 +191,9 @@ class Stream:
         if self.request.acknowledge and reached > self._acknowledged:
             events.append(Reached(reached))
             self._acknowledged = reached
+        if self._catch_up is not None and reached >= self._catch_up and not (self._segments or self.wants_partial):
+            events.append(CaughtUp())
+            self._catch_up = None
         if self._ended and not self._segments:
             events.append(self._decoder.failure or Done(self._decoder.samples / self.request.sample_rate))
         return events

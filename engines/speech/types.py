@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+RATE = 16000  # what the engine hears, whatever was sent
 Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
 SAMPLE_BYTES: dict[Encoding, int] = {"pcm_s16le": 2, "pcm_f32le": 4, "mulaw": 1, "alaw": 1}
 LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in another scale
@@ -10,6 +11,28 @@ LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in anothe
 # The audio that a sender may have in the engine before it must wait, and how much `Credit` gathers before it is sent.
 WINDOW_BYTES = 512 << 10
 CREDIT_BYTES = 64 << 10
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Checkpoint:
+    """With the audio from `origin` on, all that a stream needs to carry on anywhere. Positions are samples at RATE."""
+
+    LEAD: ClassVar[int] = 128  # input samples that the resampler reads before the one that it makes, at most
+    DETECTOR_FLOATS: ClassVar[int] = 256
+
+    segment: int  # the number of the next final
+    origin: int
+    detector: bytes  # float32, like `scores`
+    # The segmenter's.
+    position: int
+    floor: int
+    start: int | None
+    quiet_since: int | None
+    scores: bytes
+
+    def offset(self, sample_rate: int) -> int:
+        """The sender's sample to go on from."""
+        return self.origin if sample_rate == RATE else max(0, self.origin * sample_rate // RATE - self.LEAD)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,10 +46,22 @@ class SpeechRequest:
     endpointing_ms: int = 500
     rivals: bool = False  # words come with their rivals
     acknowledge: bool = False  # send `Reached`
+    resume: Checkpoint | None = None
+    catch_up: int | None = None  # send `CaughtUp` once this many bytes from the stream's start are dealt with
+    tenant: str = ""  # whose correlation ID it is
+
+    @property
+    def offset(self) -> int:
+        """The first sample that will be sent."""
+        return self.resume.offset(self.sample_rate) if self.resume else 0
+
+    @property
+    def bytes_per_sample(self) -> int:
+        return self.channels * SAMPLE_BYTES[self.encoding]
 
     @property
     def bytes_per_second(self) -> int:
-        return self.sample_rate * self.channels * SAMPLE_BYTES[self.encoding]
+        return self.sample_rate * self.bytes_per_sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +113,19 @@ class Final:
     start: float
     end: float
     words: list[Word]
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """The checkpoint has moved on without a final, through silence or noise."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class CaughtUp:
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,4 +148,4 @@ class Reached:
 
 
 SpeechInput = Audio | Flush | End
-SpeechEvent = Partial | Final | Done | Credit | Reached
+SpeechEvent = Partial | Final | Saved | CaughtUp | Done | Credit | Reached

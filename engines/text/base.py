@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from engines.interface import Emit
 from engines.text.plan import Plan, Planner
 from engines.text.types import Chat, Delta, Output, TextRequest, Usage
-from engines.types import report
+from engines.types import Load, report
 
 # A grammar can take seconds to compile, and other requests must not queue behind it.
 _GUIDE_THREADS = ThreadPoolExecutor(2, thread_name_prefix="guide")
@@ -60,7 +60,7 @@ class TextEngine(ABC):
 
     @property
     @abstractmethod
-    def blocks_in_use(self) -> int: ...
+    def load(self) -> Load: ...
 
     @abstractmethod
     async def _run(self, job: str, plan: Plan) -> None:

@@ -133,16 +133,19 @@ class Batcher:
                 self._fail(job, error)
 
     def _enqueue(self, job: Job, plan: Plan) -> None:
-        options, length = plan.options, len(plan.prompt)
+        options = plan.options
+
+        def group(generated: list[int]) -> Group[Job]:
+            sequence = Sequence(plan.prompt + generated, tenant=plan.request.tenant)
+            return Group(job, [sequence], len(plan.prompt), options.beam_width, options.score_prompt, options.priority)
+
         if options.beam_width > 1:
-            job.searches[Group(job, [Sequence(list(plan.prompt))], length, options.beam_width)] = BeamSearch(plan)
+            job.searches[group([])] = BeamSearch(plan)
         else:
-            for choice in [Choice(plan, index) for index in range(options.n or 1)]:
-                if not choice.finished:
-                    sequence = Sequence(plan.prompt + choice.reply.tokens)
-                    job.searches[Group(job, [sequence], length, needs_all_logits=options.score_prompt)] = choice
-        for group in job.searches:
-            self.scheduler.add(group)
+            choices = [Choice(plan, index) for index in range(options.n or 1)]
+            job.searches |= {group(choice.reply.tokens): choice for choice in choices if not choice.finished}
+        for each in job.searches:
+            self.scheduler.add(each)
         self._report(job)
 
     def _fail(self, job: Job, error: Exception) -> None:

@@ -5,6 +5,7 @@ from engines.interface import Emit
 from engines.text.base import TextEngine
 from engines.text.batcher import Batcher
 from engines.text.plan import Plan, Planner
+from engines.types import Load
 
 
 class BuiltinEngine(TextEngine):
@@ -22,8 +23,9 @@ class BuiltinEngine(TextEngine):
         self._post(job, None)
 
     @property
-    def blocks_in_use(self) -> int:
-        return self.batcher.scheduler.pool.in_use
+    def load(self) -> Load:
+        scheduler = self.batcher.scheduler
+        return Load(scheduler.batch, scheduler.pool.in_use, scheduler.pool.size)
 
     async def close(self) -> None:
         pass

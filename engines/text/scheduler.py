@@ -1,9 +1,10 @@
 """Decides which tokens each step computes. There are no phases: prompts and replies share one token budget."""
 
+import bisect
 import hashlib
+import itertools
 from array import array
-from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from engines.text.blocks import BLOCK_TOKENS, BlockPool, blocks_for
@@ -17,16 +18,18 @@ class Sequence:
     computed: int = 0  # how many of the tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)
     names: list[bytes] = field(default_factory=list)
+    tenant: str = ""
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
     def name(self, index: int) -> bytes:
-        """A digest of all tokens up to the end of a full block."""
+        """A digest of the tenant, and of all tokens up to the end of a full block."""
         for i in range(len(self.names), index + 1):
             tokens = array("q", self.tokens[i * BLOCK_TOKENS : (i + 1) * BLOCK_TOKENS])
-            self.names.append(hashlib.sha256((self.names[-1] if i else b"") + tokens.tobytes()).digest())
+            before = self.names[-1] if i else hashlib.sha256(self.tenant.encode()).digest()
+            self.names.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self.names[index]
 
 
@@ -39,8 +42,13 @@ class Group(Generic[Owner]):
     prompt_length: int
     width: int = 1
     needs_all_logits: bool = False
+    priority: int = 0
+    arrival: int = field(default_factory=itertools.count().__next__)
     reused_blocks: int = 0  # of the prompt, at first admission
     new_blocks: int = 0
+
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.arrival
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +69,7 @@ class Chunk(Generic[Owner]):
 
 
 def most_blocks(prompt_length: int, new_tokens: int, width: int) -> int:
-    """What a group can come to hold. One that fits the pool alone always ends, since the oldest preempts the rest."""
+    """What a group can come to hold. One that fits the pool alone always ends, since the first preempts the rest."""
     shared = prompt_length // BLOCK_TOKENS
     return shared + width * (blocks_for(prompt_length + new_tokens) - shared)
 
@@ -71,16 +79,20 @@ class Scheduler(Generic[Owner]):
         self.pool = pool
         self._step_tokens = step_tokens
         self._prefix_cache = prefix_cache
-        self._waiting: deque[Group[Owner]] = deque()
-        self._running: list[Group[Owner]] = []  # oldest first
+        self._waiting: list[Group[Owner]] = []  # both by rank
+        self._running: list[Group[Owner]] = []
         self.preemptions = 0
 
     @property
     def idle(self) -> bool:
         return not (self._running or self._waiting)
 
+    @property
+    def batch(self) -> int:
+        return sum(group.width for group in self._running)
+
     def add(self, group: Group[Owner]) -> None:
-        self._waiting.append(group)
+        bisect.insort(self._waiting, group, key=Group.rank)
 
     def remove(self, group: Group[Owner]) -> None:
         (self._running if group in self._running else self._waiting).remove(group)
@@ -89,6 +101,7 @@ class Scheduler(Generic[Owner]):
     def schedule(self) -> list[Chunk[Owner]]:
         chunks: list[Chunk[Owner]] = []
         budget, index, preemptions = self._step_tokens, 0, self.preemptions
+        self._make_way()
         while budget and (index < len(self._running) or (preemptions == self.preemptions and self._admit())):
             planned = self._plan(self._running[index], budget)
             chunks += planned
@@ -111,19 +124,29 @@ class Scheduler(Generic[Owner]):
             parents[0].tokens.append(steps[0][1])
             return
         group.sequences = [
-            Sequence([*parent.tokens, token], parent.computed, self.pool.share(parent.blocks), list(parent.names))
+            replace(
+                parent, tokens=[*parent.tokens, token], blocks=self.pool.share(parent.blocks), names=parent.names[:]
+            )
             for parent, token in ((parents[index], token) for index, token in steps)
         ]
         for parent in parents:
             self.pool.release(parent.blocks)
 
+    def _make_way(self) -> None:
+        """A waiting group does not wait for those of a later priority: they leave, until it fits."""
+        while self._waiting and self._running and self._waiting[0].priority < self._running[-1].priority:
+            if self._admit():
+                self._running.sort(key=Group.rank)
+            else:
+                self._preempt()
+
     def _admit(self) -> bool:
-        """Start the oldest waiting group, if the batch and the cache have room for it."""
+        """Start the first waiting group, if the batch and the cache have room for it."""
         if not self._waiting:
             return False
         group = self._waiting[0]
         first = group.sequences[0]
-        if self._running and sum(other.width for other in self._running) + group.width > self._step_tokens:
+        if self._running and self.batch + group.width > self._step_tokens:
             return False
         self._adopt(first, [] if group.needs_all_logits else self._cached_prefix(first))
         needed = most_blocks(group.prompt_length, len(first.tokens) - group.prompt_length + 1, group.width)
@@ -132,7 +155,7 @@ class Scheduler(Generic[Owner]):
             return False
         if not group.new_blocks:
             group.reused_blocks = min(len(first.blocks), group.prompt_length // BLOCK_TOKENS)
-        self._running.append(self._waiting.popleft())
+        self._running.append(self._waiting.pop(0))
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
@@ -174,15 +197,18 @@ class Scheduler(Generic[Owner]):
         return chunks
 
     def _make_room(self, blocks: int, group: Group[Owner]) -> bool:
-        """Preempt the youngest groups until `blocks` are free. False if `group` itself had to go."""
+        """Preempt the last groups until `blocks` are free. False if `group` itself had to go."""
         while self.pool.available < blocks:
-            victim = self._running.pop()
-            self._release(victim)
-            self._waiting.appendleft(victim)
-            self.preemptions += 1
-            if victim is group:
+            if self._preempt() is group:
                 return False
         return True
+
+    def _preempt(self) -> Group[Owner]:
+        victim = self._running.pop()
+        self._release(victim)
+        self.add(victim)
+        self.preemptions += 1
+        return victim
 
     def _release(self, group: Group[Owner]) -> None:
         for sequence in group.sequences:

@@ -63,6 +63,9 @@ class Options:
     score_prompt: bool = False
     markers: tuple[str, ...] = ()  # special tokens that stay in the text
 
+    priority: int = 100  # the lowest goes first
+    deadline_seconds: float | None = None
+
 
 @dataclass(frozen=True, slots=True)
 class TextRequest:
@@ -72,6 +75,8 @@ class TextRequest:
     stream: bool = False
     # For each choice, the tokens that were already delivered. The reply carries on after them.
     generated: tuple[tuple[int, ...], ...] = ()
+    id: str = ""  # for the log
+    tenant: str = ""  # whose prefix cache it uses
 
 
 @dataclass(frozen=True, slots=True)

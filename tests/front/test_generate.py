@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from load_tests import text
-from tests.support.local import counts, eventually
+from load_tests.cluster import eventually
+from tests.support.local import counts
 from tests.support.models import SMOL, reference, reference_greedy
 
 FRANCE = {"text_input": "The capital of France is", "max_tokens": 6}

@@ -1,16 +1,17 @@
-"""Admission, and what happens when the link or a lease breaks."""
-
-import asyncio
-import json
+"""Admission, at the link."""
 
 import pytest
 from websockets import InvalidStatus
 from websockets.asyncio.client import connect
 
+from app.backend import Terms
+from app.settings import Limits
 from deployments.link import server as link_server
+from deployments.link.wire import Ask
 from load_tests import text
+from load_tests.cluster import eventually
 from load_tests.speech import END, listen, open_stream, stream
-from tests.support.local import assert_at_rest, counts, eventually
+from tests.support.local import counts
 
 ENDLESS = {"text_input": "Once", "max_tokens": 8000, "ignore_eos": True}
 
@@ -21,35 +22,26 @@ async def test_the_link_takes_only_its_secret(server):
             await connect(server.link._grant.address, additional_headers=headers, proxy=None)
 
 
-async def test_work_past_the_counts_is_refused_at_once(server, monkeypatch):
-    monkeypatch.setattr(server.link, "_capacity", {"generate": 1, "transcribe": 1})
-    async with text.client(server.url) as http, open_stream(server.url) as socket:
-        await socket.recv()
-        assert (await stream(server.url, [END])).ending["code"] == "overloaded"
-        async with http.stream("POST", "/v2/models/llm/generate_stream", json=ENDLESS):
-            refused = await http.post("/v2/models/llm/generate", json=ENDLESS)
+@pytest.mark.parametrize("where", ["worker", "ingress"])
+async def test_work_past_the_counts_is_refused_at_once(server, monkeypatch, where):
+    limits = {"requests": 1, "sequences": 1}
+    if where == "worker":  # as when other ingresses have filled it
+        monkeypatch.setattr(server.link, "_limits", Limits(**limits))
+    with server.ingress(limits=limits if where == "ingress" else {}) as url:
+        async with text.client(url) as http, open_stream(url) as socket:
+            await socket.recv()
+            assert (await stream(url, [END])).ending["code"] == "overloaded"
+            async with http.stream("POST", "/v2/models/llm/generate_stream", json=ENDLESS):
+                refused = await http.post("/v2/models/llm/generate", json=ENDLESS)
+            await socket.send(END)
+            await listen(socket)
+            assert (await stream(url, [END])).text == ""
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-
-
-async def test_a_broken_link_ends_all_its_work_once_and_is_then_opened_again(server):
-    async def cut_links():
-        for connection in server.link._server.connections:
-            connection.transport.abort()
-
-    async with text.client(server.url) as http, open_stream(server.url) as socket:
-        await socket.recv()
-        async with http.stream("POST", "/v2/models/llm/generate_stream", json=ENDLESS) as response:
-            server.run(cut_links())
-            events = [json.loads(line[6:]) async for line in response.aiter_lines() if line]
-        assert [event for event in events if "error" in event] == [events[-1]]
-        assert [message.get("code") for message in (await listen(socket)).messages] == ["unavailable"]
-    await asyncio.to_thread(assert_at_rest, server.url)
-    assert (await stream(server.url, [END])).text == ""
 
 
 def test_a_lease_that_is_never_used_expires(server, monkeypatch):
     monkeypatch.setattr(link_server, "UNUSED_LEASE_SECONDS", 1)
-    lease = server.link.lease("orphan", "transcribe")
+    lease = server.link.lease(Ask("orphan", "asr", "transcribe", Terms.NEW))
 
     async def take():
         return await anext(lease, None)

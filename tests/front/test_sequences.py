@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.backlog import Backlog, Disk
+from app.metrics import Metrics
+from app.pace import Pace
 from app.sequences import Sequence
 from engines.speech.types import WINDOW_BYTES, Audio, Credit, End, Flush, Partial, SpeechRequest
 from engines.types import ParleyError
@@ -69,7 +71,7 @@ def joined(messages):
 async def test_audio_and_marks_keep_their_order_within_the_window(seed):
     rng, worker, sent = random.Random(seed), Worker(), []
     request = SpeechRequest(model="asr", correlation_id="a")
-    sequence = Sequence(request, worker, Backlog(Disk(1 << 30, 1 << 30)), lambda cause: None)
+    sequence = Sequence(request, worker, Backlog(Disk(1 << 30, 1 << 30)), Pace(request, Metrics()), lambda cause: None)
     for _ in range(150):
         if rng.random() < 0.2:
             sent.append(Flush())

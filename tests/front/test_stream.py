@@ -9,8 +9,9 @@ import pytest
 import soundfile
 import soxr
 
+from load_tests.cluster import eventually
 from load_tests.speech import END, FLUSH, cut, listen, open_stream, stream, word_error_rate
-from tests.support.local import counts, eventually
+from tests.support.local import counts
 from tests.support.models import CLIPS
 
 HARBOUR, TRAIN = CLIPS["harbour"], CLIPS["train"]
@@ -98,7 +99,7 @@ async def test_flush_and_endpointing_move_the_boundaries(server):
         ("asr", {"encoding": "ulaw"}, "invalid_request", "Did you mean 'mulaw'?"),
         ("asr", {"channels": 0}, "invalid_request", "channels"),
         ("asr", {"correlation_id": "x" * 300}, "invalid_request", "256"),
-        ("asr", {"resume": "abc"}, "unsupported", "resume"),
+        ("asr", {"resume": "abc"}, "invalid_request", "resume"),
     ],
 )
 async def test_refusals_come_after_the_upgrade(server, model, query, code, cause):

@@ -4,8 +4,9 @@ import asyncio
 import json
 
 from load_tests import text
+from load_tests.cluster import eventually
 from load_tests.speech import open_stream
-from tests.support.local import counts, eventually
+from tests.support.local import counts
 from tests.support.models import CLIPS
 
 ENDLESS = {"text_input": "Once", "max_tokens": 8000, "ignore_eos": True}

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from deployments import config_file, launch
+from deployments.graph import read_settings
 from engines import sources
 from engines.types import SetupError
 from tests.support import tiny
@@ -47,7 +48,14 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("engine: auto", "defaults: {beam_widht: 2}", "models.llm.defaults: unknown key 'beam_widht'"),
         ("engine: auto", "defaults: {beam_width: 2, n: 3}", "cannot return 3"),
         ("quantization: auto", "quantization: int8", "models.asr.quantization: int8 is not available"),
-        ("      workers:", "      api_keys: [secret]\n      workers:", "api_keys: authentication is not available"),
+        ("      workers:", "      api_keys: secret\n      workers:", "api_keys: should be a valid list"),
+        ("      workers:", "      api_keys: [a secret]\n      workers:", "api_keys.0.key: should be up to 512"),
+        ("      workers:", "      api_keys: [[secret]]\n      workers:", "api_keys.0.key: should be"),
+        ("      workers:", "      api_keys: [secret, secret]\n      workers:", "stands twice"),
+        ("      workers:", "      allowed_origins: [a.example]\n      workers:", "a scheme and a host"),
+        ("      workers:", "      grpc: {host: 0.0.0.0}\n      workers:", "grpc.host is 0.0.0.0, which is beyond"),
+        ("host: 127.0.0.1", "host: 0.0.0.0", "`allow_anonymous: true`"),
+        ("replicas: 1", "replicas: 3\n        autoscale: {max_replicas: 2, target: 1}", "is below replicas"),
         (SMOL, SMOL[:-1], f"Did you mean '{SMOL}'?"),
         (SMOL, "./models/missing", "there is no folder './models/missing'"),
         (SMOL, "not a name", "'not a name' is not a folder"),
@@ -78,10 +86,12 @@ def test_a_mistake_stops_with_one_message_that_names_it(tmp_path, monkeypatch, r
     assert message in str(caught.value) and "\n" not in str(caught.value) and "secret" not in str(caught.value)
 
 
-def test_keys_in_the_environment_are_refused_not_ignored(tmp_path, monkeypatch):
-    monkeypatch.setenv("PARLEY_API_KEYS", "secret")
-    with pytest.raises(SetupError, match="PARLEY_API_KEYS"):
-        read(tmp_path, SMALL)
+@pytest.mark.parametrize("keys", ["one, two\n", '["one", {"name": "app", "key": "two"}]'])
+def test_keys_come_from_the_environment_too(tmp_path, monkeypatch, keys):
+    monkeypatch.setenv("PARLEY_API_KEYS", keys)
+    config = read(tmp_path, SMALL.replace("host: 127.0.0.1", "host: 0.0.0.0"))
+    settings = read_settings(config["applications"][0]["args"])
+    assert [key.key.get_secret_value() for key in settings.api_keys] == ["one", "two"]
 
 
 def test_a_folder_is_found_from_the_current_one(tmp_path, monkeypatch):

@@ -3,12 +3,13 @@ import time
 
 import pytest
 
+from app.backend import Key
 from deployments import directory
 from deployments.directory import Directory, DirectoryClient
 from deployments.peers import Peers
 from engines.types import ParleyError
 
-KEY = "asr", "call-1"
+KEY = Key("", "asr", "call-1")
 
 
 class Place:
@@ -35,9 +36,10 @@ async def ingresses(monkeypatch):
     second.close()
 
 
-async def test_an_id_has_one_holder_and_is_scoped_to_its_model(ingresses):
+async def test_an_id_has_one_holder_and_is_scoped_to_its_model_and_tenant(ingresses):
     _, first, second = ingresses
-    assert not await second.claim(KEY) and await second.claim(("other", KEY[1]))
+    assert not await second.claim(KEY)
+    assert await second.claim(KEY._replace(model="other")) and await second.claim(KEY._replace(tenant="other"))
     first.release(KEY)
     assert await second.claim(KEY)
 
@@ -73,3 +75,13 @@ async def test_a_stall_of_the_directory_itself_frees_nothing(ingresses):
     _, _, second = ingresses
     time.sleep(0.7)  # noqa: ASYNC251
     assert not await second.claim(KEY)
+
+
+async def test_a_tenants_slots_are_counted_over_all_ingresses_and_a_restart(ingresses):
+    place, first, second = ingresses
+    slots = [Key("tenant", "", str(number)) for number in range(3)]
+    assert await first.claim_slot(slots[0], 2) and await second.claim_slot(slots[1], 2)
+    place.directory = Directory()
+    assert not await second.claim_slot(slots[2], 2)
+    first.release(slots[0])
+    assert await second.claim_slot(slots[2], 2)

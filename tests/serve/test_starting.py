@@ -7,11 +7,10 @@ import signal
 import httpx
 
 from load_tests import text
+from load_tests.cluster import eventually, served, small_config
 from load_tests.speech import END, stream
 from tests.serve.checks import check_vanishing_clients, generate
 from tests.support import tiny
-from tests.support.cluster import served, small_config
-from tests.support.local import eventually
 from tests.support.models import CLIPS, PROMPTS
 from tests.triton.support import check_tritons_clients
 

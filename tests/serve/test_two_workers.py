@@ -7,10 +7,11 @@ import pytest
 
 from deployments.launch import haproxy_can_run
 from load_tests import text
+from load_tests.cluster import eventually, served, small_config
+from load_tests.faults import endure
 from load_tests.speech import END, cut, listen, open_stream, stream
 from tests.serve.checks import check_vanishing_clients, generate
-from tests.support.cluster import served, small_config
-from tests.support.local import assert_at_rest, eventually
+from tests.support.local import assert_at_rest
 from tests.support.models import CLIPS, PROMPTS, SMOL, reference, reference_greedy
 from tests.triton.support import check_tritons_clients
 
@@ -54,14 +55,8 @@ async def test_vanished_clients_leave_nothing_behind(two_workers):
     await check_vanishing_clients(two_workers.url)
 
 
-async def test_a_dead_workers_sequences_get_one_error_and_the_others_go_on(two_workers):
-    sockets = await asyncio.gather(*(open_stream(two_workers.url) for _ in range(30)))
-    for socket in sockets:
-        await socket.recv()
-    two_workers.processes("parley:Worker")[0].kill()
-    for socket in sockets:
-        await asyncio.gather(socket.send(END), return_exceptions=True)
-    endings = [[message.get("code", "done") for message in (await listen(socket)).messages] for socket in sockets]
-    assert {tuple(each) for each in endings} == {("done",), ("unavailable",)}
-    assert (await stream(two_workers.url, [*CLIPS["train"].frames(), END])).text
+async def test_faults_under_mixed_load_change_no_result(two_workers):
+    """The short version of `load_tests.faults`."""
+    outcome = await endure(two_workers, ["kill_directory", "freeze_worker", "scale_down", "kill_worker", "update"])
+    assert (outcome.wrong, outcome.needless) == ([], [])
     assert_at_rest(two_workers.url)

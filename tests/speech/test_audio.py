@@ -8,8 +8,8 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.speech.audio import RATE, Decoder, Resampler
-from engines.speech.types import SpeechRequest
+from engines.speech.audio import Decoder, Resampler
+from engines.speech.types import RATE, SpeechRequest
 
 NOISE = np.random.default_rng(0).uniform(-1, 1, 3000).astype(np.float32)
 cuts = st.lists(st.integers(0, 3000), max_size=12).map(

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import soxr
 
+from app import checkpoints
 from engines.compute import Urgency
 from engines.interface import is_ending
 from engines.speech.engine import SpeechEngine
 from engines.speech.load import load_detector
-from engines.speech.types import Audio, Credit, Done, End, Final, Flush, Partial, SpeechRequest, Word
+from engines.speech.types import Audio, Credit, Done, End, Final, Flush, Partial, Saved, SpeechRequest, Word
 from engines.types import Failure
 from tests.support.models import CLIPS
 
@@ -53,7 +55,7 @@ class Rig:
             slices -= 1
 
     def results(self, job):
-        return [event for event in self.events[job] if not isinstance(event, Partial | Credit)]
+        return [event for event in self.events[job] if not isinstance(event, Partial | Credit | Saved)]
 
     def _receive(self, events):
         for job, event in events:
@@ -97,6 +99,28 @@ def test_finals_do_not_depend_on_frames_pace_or_neighbours(rig, seed):
     assert not any(map(is_ending, rig.events["job-1"]))
     assert sum(map(is_ending, rig.events["job-0"])) == 1
     assert not rig.engine._streams
+
+
+@pytest.mark.parametrize(("rate", "pause"), [(16000, 500), (16000, 20000), (11025, 200), (44100, 500)])
+def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause):
+    said = np.frombuffer(HARBOUR * 3 + bytes(400_000) + TRAIN, np.int16)
+    audio, flushes = soxr.resample(said, 16000, rate).tobytes(), [6 * rate + 2, 6 * rate + 1000]
+
+    def hear(job, resume=None):
+        start = 2 * resume.offset(rate) if resume else 0
+        rig.start(job, sample_rate=rate, endpointing_ms=pause, resume=resume)
+        for flush in (flush for flush in flushes if flush >= start):
+            rig.send(job, Audio(audio[start:flush]), Flush())
+            start = flush
+        rig.send(job, Audio(audio[start:]), End())
+        rig.run()
+        return rig.results(job)
+
+    whole = hear("whole")
+    saved = [event.checkpoint for event in rig.events["whole"] if isinstance(event, Final | Saved)]
+    assert len(saved) > len(whole) - 1 >= 3 and [each.origin for each in saved] == sorted(each.origin for each in saved)
+    for number, checkpoint in enumerate(saved):
+        assert hear(f"resumed-{number}", checkpoints.read(checkpoints.write(checkpoint))) == whole[checkpoint.segment :]
 
 
 def test_a_clip_that_breaks_the_model_fails_alone(rig):
@@ -148,7 +172,7 @@ def test_a_partial_is_taken_back_if_its_segment_has_no_words(rig):
     rig.recogniser.mute = True
     rig.send("job", End())
     rig.run()
-    shown, taken_back, done = rig.events["job"]
+    shown, taken_back, done = (event for event in rig.events["job"] if not isinstance(event, Saved))
     assert shown.text and (taken_back, done) == (Partial(0, ""), Done(1.875))
 
 
@@ -159,6 +183,7 @@ def test_memory_does_not_grow_with_the_stream(rig, audio):
     for _ in range(40):  # six minutes, which as floats are 24 MB
         rig.send("job", Audio(audio))
         rig.run()
+        rig.events.clear()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2e6

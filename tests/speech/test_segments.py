@@ -9,12 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.speech.audio import RATE
 from engines.speech.detector import CONTEXT, FRAME, fresh_state
 from engines.speech.load import load_detector
 from engines.speech.segmenter import LONGEST_SEGMENT, MARGIN, Segmenter
 from engines.speech.stitch import stitch
-from engines.speech.types import Word
+from engines.speech.types import RATE, Word
 from tests.support.models import CLIPS
 
 
@@ -29,14 +28,15 @@ def test_the_detector_equals_sileros_own_in_any_batch(use_kernels):
     silero = torch.jit.load(importlib.resources.files("silero_vad") / "data/silero_vad.jit")
     torch.set_num_threads(threads)  # which importing the package has changed
     frames, detector = frames_of(CLIPS["harbour"]), load_detector(use_kernels)
-    (scores,) = detector.score([frames], [fresh_state()])
+    ((scores, states),) = detector.score([frames], [fresh_state()])
     expected = [silero(torch.tensor(frame[CONTEXT:]), RATE).item() for frame in frames]
     np.testing.assert_allclose(scores, expected, atol=1e-4)
     assert scores.min() < 0.1 and scores.max() > 0.9
 
-    state, other = fresh_state(), frames_of(CLIPS["train"])[:7]
-    pieces = [detector.score([other, part], [fresh_state(), state])[1] for part in np.split(frames, [1, 2, 40, 99])]
-    assert np.array_equal(np.concatenate(pieces), scores)
+    other = frames_of(CLIPS["train"])[:7]
+    for start, end in [(1, 2), (2, 40), (40, 99)]:
+        _, piece = detector.score([other, frames[start:end]], [fresh_state(), states[start - 1]])
+        assert np.array_equal(piece.scores, scores[start:end]) and np.array_equal(piece.states, states[start:end])
 
 
 def spans_of(scores, pause=RATE // 2):

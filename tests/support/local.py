@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import threading
-import time
 
 import httpx
 import uvicorn
@@ -12,21 +12,49 @@ import uvicorn
 from app.front import Front
 from app.settings import Settings
 from deployments.directory import Directory, DirectoryClient
-from deployments.link.client import LinkedBackend
+from deployments.link.client import LinkedWorkers
 from deployments.link.server import LinkServer
 from deployments.peers import Peers
 from engines.host import Host
+from load_tests.cluster import eventually
 
 
-class LocalWorkers:
-    def __init__(self, link):
-        self._link = link
+class LocalCluster:
+    """Workers that each have a link of their own, and share one set of engines."""
 
-    def lease(self, job, model, task):
-        return self._link.lease(job, task)
+    def __init__(self, host, limits):
+        self.links, self.killed, self._host, self._limits, self._names = [], [], host, limits, itertools.count()
+
+    async def add(self):
+        link = LinkServer(self._host, self._limits, f"worker-{next(self._names)}")
+        await link.listen("127.0.0.1")
+        self.links.append(link)
+        self._host.sink = lambda events: [each._forward(events) for each in self.links]
+        return link
+
+    def remove(self, link):
+        """As abruptly as a process dies."""
+        self.links.remove(link)
+        for connection in link._server.connections:
+            connection.transport.abort()
+        for job in list(link._leases):
+            link._cancel(job)
+        return asyncio.create_task(link.close())
+
+    async def lease(self, ask):
+        while not (alive := [link for link in self.links if link._name not in ask.given_up]):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        fresh = [link for link in alive if link._name not in ask.refused_by] or alive
+        async with contextlib.aclosing(min(fresh, key=lambda link: len(link._leases)).lease(ask)) as lease:
+            async for answer in lease:
+                yield answer
 
     async def status(self):
-        return [self._link.status("local")]
+        return [link.status() for link in self.links]
+
+    async def kill(self, grant):
+        self.killed.append(grant.worker)
+        await asyncio.gather(*(self.remove(link) for link in self.links[:] if link._name == grant.worker))
 
 
 class LocalServer:
@@ -34,7 +62,7 @@ class LocalServer:
 
     def __init__(self, args):
         self.args, self.settings = args | {"grpc": {"port": 0}}, Settings.read(args)
-        self.grpc_of = {}  # each ingress's gRPC address, by its URL
+        self.grpc_of, self.front_of = {}, {}  # by each ingress's URL
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.directory = Directory()
@@ -49,9 +77,14 @@ class LocalServer:
 
     def __exit__(self, *_):
         self._stack.close()
-        self.run(self.link.close())
+        for link in self.cluster.links:
+            self.run(link.close())
         self.run(self.host.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    @property
+    def link(self):
+        return self.cluster.links[0]
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -59,25 +92,25 @@ class LocalServer:
     @contextlib.contextmanager
     def ingress(self, **args):
         """Another ingress in front of the same worker, perhaps with other settings."""
-        backend = LinkedBackend(LocalWorkers(self.link))
-        front, ids, peers, grpc_port = self.run(self._start_front(Settings.read(self.args | args), backend))
+        workers = LinkedWorkers(self.cluster)
+        front, ids, peers, grpc_port = self.run(self._start_front(Settings.read(self.args | args), workers))
         server = uvicorn.Server(uvicorn.Config(front.http, log_level="warning", lifespan="off"))
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         serving = asyncio.run_coroutine_threadsafe(server.serve([listener]), self._loop)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self.grpc_of[url] = f"127.0.0.1:{grpc_port}"
+        self.grpc_of[url], self.front_of[url] = f"127.0.0.1:{grpc_port}", front
         try:
             yield url
         finally:
             server.should_exit = True
             serving.result()
-            self.run(front.close())
+            self.run(front.stop())
             self._loop.call_soon_threadsafe(ids.close)
             self._loop.call_soon_threadsafe(self.directory.leave, peers.grant)
             self.run(peers.close())
-            self.run(backend.close())
+            self.run(workers.close())
 
-    async def _start_front(self, settings, backend):
+    async def _start_front(self, settings, workers):
         def call(method, *arguments):
             answer = self._loop.create_future()
             answer.set_result(getattr(self.directory, method)(*arguments))
@@ -86,28 +119,19 @@ class LocalServer:
         peers = Peers("127.0.0.1")
         await peers.start()
         ids = DirectoryClient(call, peers)
-        front = Front(settings, backend, ids)
-        return front, ids, peers, await front.start_grpc()
+        front = Front(settings, workers, ids)
+        return front, ids, peers, await front.listen()
 
     async def _start_worker(self):
         self.host = Host("cpu", threads=2)
         await self.host.load(self.settings.specs())
-        self.link = LinkServer(self.host, self.settings.limits)
-        await self.link.listen("127.0.0.1")
+        self.cluster = LocalCluster(self.host, self.settings.limits)
+        await self.cluster.add()
 
 
 def counts(url):
     status = httpx.get(f"{url}/v2/status", timeout=30, trust_env=False).json()
     return status["requests"], status["sequences"], status["kv_blocks_in_use"]
-
-
-def eventually(check, seconds=60):
-    """The deadline only keeps a broken run from hanging."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
 
 
 def assert_at_rest(url):

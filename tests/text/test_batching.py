@@ -99,6 +99,7 @@ def random_request(rng):
         "length_penalty": [1.0],
         "early_stopping": [False],
         "distinct": [True],
+        "priority": [1, 2, 200],
     }
     options = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.3}
     if "beam_width" not in options and rng.random() < 0.1:
@@ -153,6 +154,18 @@ def test_a_long_prompt_goes_in_chunks_beside_a_running_reply(model):
     rig.start("long", TextRequest("llm", [7] * 150, Options(max_tokens=1)))
     rig.drain()
     assert rig.model.batches == [[1, 63], [1, 63], [1, 24], [1], [1]]
+
+
+@pytest.mark.parametrize("blocks", [3, 30])
+def test_an_urgent_request_goes_first_even_if_the_cache_is_full(model, blocks):
+    rig = Rig(model, blocks, step_tokens=32)
+    for job in ("first", "second"):
+        rig.start(job, TextRequest("llm", [7] * 80, Options(max_tokens=5, ignore_eos=True)))
+    while len(rig.model.batches) < 2:
+        rig.batcher.advance()
+    rig.start("urgent", TextRequest("llm", [8] * 80, Options(max_tokens=2, ignore_eos=True, priority=1)))
+    rig.drain()
+    assert list(rig.events) == ["urgent", "first", "second"]
 
 
 def test_beams_share_their_prompt_and_their_steps_with_other_requests(model):

@@ -42,7 +42,7 @@ async def engine(running):
     """After every test, all blocks are back and nothing has followed an ending."""
     yield running
     async with asyncio.timeout(60):
-        while running.host.engines["llm"].blocks_in_use:  # noqa: ASYNC110
+        while running.host.engines["llm"].load.blocks_in_use:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
     assert not running.strays
 

@@ -11,7 +11,7 @@ from app.settings import Settings
 from app.triton.repository import read_repository
 from deployments import config_file
 from engines.types import ParleyError, SetupError
-from tests.support.cluster import BIN
+from load_tests.cluster import BIN
 from tests.support.models import SMOL, WAV2VEC2
 
 REPOSITORY = Path(__file__).with_name("repository")

@@ -1,11 +1,8 @@
 """Lattices and their word ids, down to Kaldi's own tools."""
 
 import asyncio
-import os
 import re
-import shutil
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import jiwer
@@ -17,13 +14,14 @@ from hypothesis import strategies as st
 
 from app.triton import lattice, symbols
 from app.triton.kaldi import bare, bare_words
-from app.triton.symbols import Symbols, read_words
+from app.triton.symbols import Lexicon, Symbols, read_words
 from deployments.directory import Directory
 from engines.speech.types import Rival, Word
 from engines.types import SetupError
 from load_tests.triton import chunks, output
 from tests.support.local import LocalServer
 from tests.support.models import CLIPS, PARAKEET, folder, real_speech
+from tests.support.programs import program
 from tests.triton.support import Stream, best_path, read_lattice, symbol_table
 
 
@@ -69,7 +67,7 @@ def shared():
 
 async def test_ingresses_agree_on_ids_that_collide(shared, monkeypatch):
     monkeypatch.setattr(symbols, "HASHED", range(10, 60))
-    words, (one, other) = {f"w{n}" for n in range(40)}, (Symbols("asr", None, shared) for _ in range(2))
+    words, (one, other) = {f"w{n}" for n in range(40)}, (Symbols("asr", Lexicon(None), shared) for _ in range(2))
     first, second = await asyncio.gather(one.ids(set(sorted(words)[:25]), set()), other.ids(words, set()))
     assert first.items() <= second.items() and len(set(second.values())) == 40
     assert {f"{word} {id}" for word, id in second.items()} <= set((await one.table()).splitlines())
@@ -77,7 +75,7 @@ async def test_ingresses_agree_on_ids_that_collide(shared, monkeypatch):
 
 async def test_a_full_table_drops_rivals_first_and_then_says_unk(shared, monkeypatch):
     monkeypatch.setattr(symbols, "MOST_NEW_WORDS", 2)
-    table = Symbols("asr", None, shared)
+    table = Symbols("asr", Lexicon(None), shared)
     assert (await table.ids({"a"}, {"x"})).keys() == {"a"}
     await table.ids({"b"}, set())
     assert f"<unk> {(await table.ids({'c'}, set()))['c']}\n" in await table.table()
@@ -108,9 +106,7 @@ def hear(address, recordings):
 
 
 def kaldi(tool, *arguments):
-    if not (path := shutil.which(tool, path=Path(os.environ.get("PARLEY_KALDI", "/nowhere"), "bin"))):
-        pytest.skip("PARLEY_KALDI does not name an installation of Kaldi")
-    return subprocess.run([path, *arguments], capture_output=True, text=True, check=True)
+    return subprocess.run([program(tool), *arguments], capture_output=True, text=True, check=True)
 
 
 def archive(path, lattices):

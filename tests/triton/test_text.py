@@ -8,8 +8,9 @@ import tritonclient.http as http
 import tritonclient.http.aio as async_http
 from tritonclient.utils import InferenceServerException
 
+from load_tests.cluster import eventually
 from load_tests.triton import inputs
-from tests.support.local import counts, eventually
+from tests.support.local import counts
 from tests.support.models import PROMPTS, SMOL, reference
 from tests.triton.support import Stream, is_error, is_last
 

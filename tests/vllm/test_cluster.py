@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
+from load_tests.cluster import eventually, served, small_config
 from load_tests.speech import END, open_stream, stream
-from tests.support.cluster import served, small_config
-from tests.support.local import assert_at_rest, eventually
+from tests.support.local import assert_at_rest
 from tests.support.models import CLIPS, VLLM_ON_CPU, WAV2VEC2
 
 # The two nodes with one L4 each have two GPUs between them, and must not get the worker that needs two.

@@ -115,7 +115,7 @@ async def test_cancelling_aborts(engine, width):
             await asyncio.sleep(0.001)
     vllm.cancel(job)
     await engine.generate("b", max_tokens=3)
-    assert (unfinished(), vllm.blocks_in_use) == (0, 0)
+    assert (unfinished(), vllm.load.blocks_in_use) == (0, 0)
 
 
 async def test_the_request_that_kills_the_core_gets_the_error_and_its_batch_mates_their_results(engine):

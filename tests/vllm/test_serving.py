@@ -7,10 +7,9 @@ import httpx
 import openai
 
 from load_tests import text
+from load_tests.cluster import eventually, served, small_config
 from load_tests.speech import END, stream
 from tests.serve.checks import check_vanishing_clients, generate
-from tests.support.cluster import served, small_config
-from tests.support.local import eventually
 from tests.support.models import CLIPS, PROMPTS, SMOL, VLLM_ON_CPU, reference, reference_greedy
 
 

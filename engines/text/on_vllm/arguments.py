@@ -73,6 +73,7 @@ def engine_arguments(spec: TextModelSpec, model: str, beside_speech: bool, deriv
         "kv_cache_memory_bytes": spec.kv_cache_mb and spec.kv_cache_mb << 20,
         "generation_config": "vllm",  # or a model's own file would change the defaults of options
         "tokenizer_mode": "hf",
+        "scheduling_policy": "priority",
         "disable_log_stats": True,
     }
     fixed = {

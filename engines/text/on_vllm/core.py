@@ -21,6 +21,7 @@ logger = logging.getLogger("parley")
 class Core:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
+        self.blocks = 0  # in its cache
         self._ranks: list[psutil.Process] = []
         self._starting = asyncio.create_task(asyncio.to_thread(self._start))
         self._suspects = 0
@@ -76,6 +77,7 @@ class Core:
         engine = AsyncEngineArgs(**arguments, structured_outputs_config=StructuredOutputsConfig(backend="guidance"))
         # With this context it sizes its batches for the GPU, as its own server does.
         llm = AsyncLLM.from_engine_args(engine, usage_context=UsageContext.OPENAI_API_SERVER)
+        self.blocks = llm.vllm_config.cache_config.num_gpu_blocks or 0
         cores = llm.engine_core.resources.engine_manager.processes
         self._ranks = [rank for core in cores for rank in psutil.Process(core.pid).children(recursive=True)]
         return llm

@@ -15,7 +15,7 @@ from engines.text.on_vllm.core import Core
 from engines.text.on_vllm.run import Run
 from engines.text.plan import Plan, Planner
 from engines.text.vocabulary import Vocabulary
-from engines.types import Code, ModelSpec, ParleyError, SetupError, TextModelSpec
+from engines.types import Code, Load, ModelSpec, ParleyError, SetupError, TextModelSpec
 
 
 class VllmEngine(TextEngine):
@@ -28,7 +28,7 @@ class VllmEngine(TextEngine):
         self._runs: set[Run] = set()
 
     @classmethod
-    async def load(
+    async def launch(
         cls, spec: TextModelSpec, device: torch.device, beside_speech: bool, models_left: int, emit: Emit
     ) -> "VllmEngine":
         """It takes an equal part of the GPU's free memory with the other `models_left`, itself included."""
@@ -68,8 +68,8 @@ class VllmEngine(TextEngine):
         return self.core.ready
 
     @property
-    def blocks_in_use(self) -> int:
-        return sum(run.blocks for run in self._runs)
+    def load(self) -> Load:
+        return Load(sum(run.width for run in self._runs), sum(run.blocks for run in self._runs), self.core.blocks)
 
     async def close(self) -> None:
         await self.core.close()

@@ -48,6 +48,10 @@ class Run:
         self._starts = [0 if plan.options.guide else len(choice.reply.tokens) for choice in self._choices]
 
     @property
+    def width(self) -> int:
+        return len(self._beams.beams) if self._beams else sum(not choice.finished for choice in self._choices)
+
+    @property
     def blocks(self) -> int:
         """About how many it holds: vLLM does not say."""
         prompt = len(self._plan.prompt)
@@ -145,8 +149,12 @@ class Run:
 
     async def _steps(self, llm: AsyncLLM, generated: list[int], wanted: SamplingParams) -> Steps:
         """Closing it aborts the request."""
-        prompt, first = tokens_input(self._plan.prompt + generated), True
-        async with aclosing(llm.generate(prompt, wanted, uuid.uuid4().hex, lora_request=self._adapter)) as outputs:
+        request, first = self._plan.request, True
+        prompt = tokens_input(self._plan.prompt + generated, cache_salt=request.tenant or None)
+        asked = llm.generate(
+            prompt, wanted, uuid.uuid4().hex, lora_request=self._adapter, priority=request.options.priority
+        )
+        async with aclosing(asked) as outputs:
             async for output in outputs:
                 (completion,) = output.outputs
                 gave_nothing = output.finished and first and not completion.token_ids

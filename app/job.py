@@ -1,0 +1,131 @@
+"""One request or sequence, from worker to worker, to its one ending."""
+
+import asyncio
+import contextvars
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+
+from app.backend import Attempt, Event, Lost, Terms, Work
+from app.journals import Journal, SpeechJournal, TextJournal
+from app.metrics import Meter
+from engines.interface import is_ending, is_progress
+from engines.speech.types import SpeechInput, SpeechRequest
+from engines.text.types import TextRequest
+from engines.types import Code, Failure, ParleyError, Task, report
+
+logger = logging.getLogger("parley")
+
+# Deaths of its worker with no progress between them.
+SUSPECT_FROM, MOST_DEATHS = 2, 5
+CULPRIT = Failure(Code.INTERNAL, "Workers kept dying on this work, even when it ran alone.")
+
+
+class Job:
+    def __init__(
+        self,
+        request: Work,
+        place: Callable[["Job", Terms], Awaitable[Attempt]],
+        meter: Meter,
+        ended: Callable[["Job"], None],
+    ) -> None:
+        self.request = request
+        self.task: Task = "generate" if isinstance(request, TextRequest) else "transcribe"
+        self.label = (
+            request.correlation_id if isinstance(request, SpeechRequest) else request.id or secrets.token_hex(8)
+        )
+        self._place, self._meter, self._ended = place, meter, ended
+        self._journal: Journal = TextJournal(request) if isinstance(request, TextRequest) else SpeechJournal(request)
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._attempt: Attempt | None = None
+        self._placing: asyncio.Task[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._deaths = 0
+        self._admitted = self._over = False
+
+    async def admit(self) -> None:
+        """Raises ParleyError if it is refused."""
+        if not self._over:
+            if isinstance(self.request, TextRequest) and (seconds := self.request.options.deadline_seconds):
+                late = Failure(Code.DEADLINE_EXCEEDED, f"The request did not end within its {seconds:g} s.")
+                self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, late)
+            await asyncio.wait([self._find_worker(Terms.NEW)])
+        if not self._admitted:
+            refusal = self._events.get_nowait()
+            assert isinstance(refusal, Failure)
+            raise ParleyError(refusal.code, refusal.message)
+
+    async def receive(self) -> Event:
+        """The next event. Exactly one of them is an ending, and it is the last."""
+        return await self._events.get()
+
+    def send(self, message: SpeechInput) -> None:
+        if not self._over:
+            self._journal.sent(message)
+            if self._attempt:
+                self._attempt.send(message)
+
+    def fail(self, failure: Failure) -> None:
+        if not self._over:
+            self._events.put_nowait(failure)
+            self._end(failure.code)
+
+    def close(self) -> None:
+        """Cancel the work, unless it has ended."""
+        if not self._over:
+            self._end("cancelled")
+
+    def _end(self, kind: str) -> None:
+        self._over = True
+        if self._placing:
+            self._placing.cancel()
+        if self._deadline:
+            self._deadline.cancel()
+        if self._attempt:
+            self._attempt.close()
+        self._attempt = self._placing = self._deadline = None
+        self._meter.ended(kind, self._admitted)
+        self._ended(self)
+
+    def _find_worker(self, terms: Terms) -> asyncio.Task[None]:
+        # In a request's own context, Serve would cancel the lease when that request ends.
+        self._placing = asyncio.create_task(self._begin(terms), context=contextvars.Context())
+        return self._placing
+
+    async def _begin(self, terms: Terms) -> None:
+        try:
+            self._attempt = attempt = await self._place(self, terms)
+            self._admitted = True
+            request, inputs, owed = self._journal.restart()
+            for event in owed:
+                self._events.put_nowait(event)
+            attempt.begin(request, self._deliver)
+            for message in inputs:
+                attempt.send(message)
+        except Exception as error:
+            self.fail(report(self.label, error))
+
+    def _deliver(self, event: Event | Lost) -> None:
+        if isinstance(event, Lost):
+            self._move(event)
+            return
+        if is_progress(event):
+            self._deaths = 0
+        self._meter.heard(event)
+        if seen := self._journal.heard(event):
+            self._events.put_nowait(seen)
+        if is_ending(event):
+            self._end(event.code if isinstance(event, Failure) else "done")
+
+    def _move(self, cause: Lost) -> None:
+        self._attempt = None
+        if cause is not Lost.EVICTED and self._journal.outstanding:
+            self._deaths += 1
+        if cause is Lost.DIED_ALONE or self._deaths >= MOST_DEATHS:
+            logger.error("%r is ended: %s", self.label, CULPRIT.message)
+            self.fail(CULPRIT)
+            return
+        terms = Terms.ALONE if self._deaths >= SUSPECT_FROM else Terms.MOVED
+        logger.info("%r moves on (%s)%s", self.label, cause.name.lower(), ", to run alone" * (terms is Terms.ALONE))
+        self._meter.moved(cause)
+        self._find_worker(terms)

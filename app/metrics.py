@@ -1,0 +1,77 @@
+"""What one ingress measures. `app.scrape` puts it together with the others' figures and the workers'."""
+
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from app.backend import Event, Lost, Work
+from engines.text.types import Output
+
+SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30, 120
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.first_token = self._seconds("time_to_first_token", "From a request's arrival to its first output.")
+        self.between_tokens = self._seconds("time_between_tokens", "From one output of a request to its next.")
+        self.queue = self._seconds("queue", "From a request's arrival at its engine to its first step.")
+        self.final = self._seconds("speech_to_final", "From a live caller's last word to its final, pause included.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens in the prompts of completed requests.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that were hits in the prefix cache.")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
+        self.audio = self._counter("audio_seconds", "Audio received.")
+        self.endings = self._counter("endings", "Of admitted work: done, cancelled, or an error's code.", "kind")
+        self.refusals = self._counter("refusals", "Work that was not admitted.", "code")
+        self.failovers = self._counter("failovers", "Moves of work to another worker.", "cause")
+        self.backlog = Gauge(
+            "parley_audio_backlog_seconds", "Audio that waits for the recogniser.", ["model"], registry=self.registry
+        )
+
+    def meter(self, request: Work) -> "Meter":
+        return Meter(self, request.model)
+
+    def declare(self, model: str) -> None:
+        """A series that starts at 1 shows no increase, so those that alerts watch start at 0."""
+        for code in ("overloaded", "unavailable"):
+            self.refusals.labels(model, code)
+        for kind in ("done", "internal", "unavailable"):
+            self.endings.labels(model, kind)
+        self.failovers.labels(model, Lost.DIED.name.lower())
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"parley_{name}_seconds", meaning, ["model"], registry=self.registry, buckets=SECONDS)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"parley_{name}_total", meaning, ["model", *labels], registry=self.registry)
+
+
+class Meter:
+    """Of one job."""
+
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        self._metrics, self._model = metrics, model
+        self._last = time.monotonic()
+        self._series: tuple[Histogram, Counter] | None = None
+
+    def heard(self, event: Event) -> None:
+        if not isinstance(event, Output):
+            return
+        metrics, model, now = self._metrics, self._model, time.monotonic()
+        if self._series:
+            self._series[0].observe(now - self._last)
+        else:
+            metrics.first_token.labels(model).observe(now - self._last)
+            self._series = metrics.between_tokens.labels(model), metrics.generated_tokens.labels(model)
+        self._last = now
+        self._series[1].inc(sum(len(delta.tokens) for delta in event.deltas))
+        if usage := event.usage:
+            metrics.prompt_tokens.labels(model).inc(usage.prompt_tokens)
+            metrics.cached_tokens.labels(model).inc(min(usage.cached_tokens, usage.prompt_tokens))
+            metrics.queue.labels(model).observe(max(0, usage.first_scheduled_ns - usage.arrival_ns) / 1e9)
+
+    def moved(self, cause: Lost) -> None:
+        self._metrics.failovers.labels(self._model, cause.name.lower()).inc()
+
+    def ended(self, kind: str, admitted: bool) -> None:
+        (self._metrics.endings if admitted else self._metrics.refusals).labels(self._model, kind).inc()

@@ -1,0 +1,35 @@
+"""Two things that Serve has no setting for. They reach into it, which is why Ray's version is pinned."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+
+from ray import serve
+from ray.serve._private.replica import Replica
+from uvicorn.protocols.websockets.auto import AutoWebSocketsProtocol
+
+
+def when_draining(react: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Serve waits for a replica's open calls before it says anything, and ours can stay open for hours."""
+    loop, shut_down = asyncio.get_running_loop(), Replica.perform_graceful_shutdown
+
+    async def announce(replica: Any) -> None:
+        reaction = asyncio.run_coroutine_threadsafe(react(), loop)
+        try:
+            await shut_down(replica)
+        finally:
+            reaction.cancel()
+
+    Replica.perform_graceful_shutdown = announce
+
+
+def keep_websockets_open() -> None:
+    """In HAProxy mode, uvicorn would close them all as the drain begins. Without that, it waits for them."""
+    cast(Any, AutoWebSocketsProtocol).shutdown = lambda _protocol: None
+
+
+async def application_is_ending() -> bool:
+    """As opposed to one of its replicas being replaced, or scaled away."""
+    status = await asyncio.to_thread(serve.status)
+    application = status.applications.get(serve.get_replica_context().app_name)
+    return application is None or application.status == "DELETING"

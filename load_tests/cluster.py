@@ -1,0 +1,143 @@
+"""The real thing: `serve run` or `parley serve` in a process of its own, on a private Ray."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+import psutil
+import yaml
+
+from deployments.environment import private_ray
+from deployments.launch import fit_proxy, haproxy_can_run
+
+BIN, ROOT = Path(sys.executable).parent, Path(__file__).parents[1]
+Config = dict[str, Any]
+T = TypeVar("T")
+
+
+def eventually(check: Callable[[], T], seconds: float = 60) -> T:
+    """The deadline only keeps a broken run from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def small_config(**args: Any) -> Config:
+    config = yaml.safe_load((ROOT / "configs/small.yaml").read_text())
+    config["http_options"]["port"] = free_port()
+    config["applications"][0]["args"] |= {"grpc": {"port": free_port()}} | args
+    return config
+
+
+class Served:
+    def __init__(self, command: list[Any], config: Config, home: Path, environment: dict[str, str]) -> None:
+        self.config, self.home, self._environment = config, home, environment
+        self.url = f"http://127.0.0.1:{config['http_options']['port']}"
+        self.grpc = f"127.0.0.1:{config['applications'][0]['args'].get('grpc', {}).get('port', 8001)}"
+        self._seen: set[psutil.Process] = set()
+        self.process = self._run(command)
+
+    @property
+    def log(self) -> str:
+        return (self.home / "log").read_text(errors="replace")
+
+    def processes(self, title: str = "") -> list[psutil.Process]:
+        """Those that the command started, and no others."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        alive = []
+        for process in self._seen:
+            with contextlib.suppress(psutil.Error):
+                if process.is_running() and process.status() != "zombie" and title in " ".join(process.cmdline()):
+                    alive.append(process)
+        return sorted(alive, key=lambda process: process.pid)
+
+    def ready(self) -> bool:
+        assert self.process.poll() is None and "DEPLOY_FAILED" not in self.log, self.log
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/v2/health/ready", timeout=30, trust_env=False).status_code == 200
+        return False
+
+    def status(self) -> dict[str, Any]:
+        return httpx.get(f"{self.url}/v2/status", timeout=30, trust_env=False).raise_for_status().json()
+
+    def redeploy(self) -> None:
+        """Send `config`, as it is now, to the running cluster."""
+        command = [BIN / "serve", "run", "--non-blocking", "--address", "auto"]
+        assert self._run(command, RAY_ADDRESS="auto").wait(120) == 0, self.log
+
+    def stop(self, how: signal.Signals = signal.SIGINT) -> int:
+        self.processes()
+        self.process.send_signal(how)
+        return self.process.wait(120)
+
+    def _run(self, command: list[Any], **environment: str) -> subprocess.Popen[bytes]:
+        (self.home / "config.yaml").write_text(yaml.safe_dump(self.config))
+        with (self.home / "log").open("a") as log:
+            return subprocess.Popen(
+                [*command, "config.yaml"],
+                cwd=self.home,
+                env=self._environment | environment,
+                stdout=log,
+                stderr=log,
+                preexec_fn=_heed_interrupts,
+            )
+
+
+def _heed_interrupts() -> None:
+    """A shell starts its background jobs with SIGINT ignored, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def served(
+    config: Config,
+    command: tuple[str, ...] = ("serve", "run"),
+    haproxy: bool = True,
+    environment: dict[str, str] | None = None,
+    wait: bool = True,
+    files: dict[str, str] | None = None,
+    nodes: list[dict[str, Any]] | None = None,
+) -> Iterator[Served]:
+    with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as name:  # short, for the sockets below it
+        home = Path(name)
+        if command == ("serve", "run"):
+            fit_proxy(config, home, haproxy and haproxy_can_run())
+        for file, content in (files or {}).items():
+            (home / file).write_text(content)
+        launcher = [BIN / command[0], *command[1:]]
+        if nodes:
+            launcher = [sys.executable, "-P", ROOT / "load_tests/nodes.py", json.dumps(nodes)]
+        variables = os.environ | private_ray(home) | {"RAY_TMPDIR": name} | (environment or {})
+        server = Served(launcher, config, home, variables)
+        try:
+            if wait:
+                eventually(server.ready, seconds=600)
+            yield server
+        except BaseException:
+            print(server.log[-8000:])
+            raise
+        finally:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.stop()
+            server.process.kill()
+            for leftover in server.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    leftover.kill()

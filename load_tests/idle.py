@@ -1,0 +1,54 @@
+"""Starts a server, and times a live caller alone and beside many idle sequences. See docs/operating.md."""
+
+import argparse
+import asyncio
+import json
+import resource
+import statistics
+from contextlib import AsyncExitStack
+
+from load_tests.clients import FRAME_SECONDS, RATE, speech
+from load_tests.cluster import Served, served, small_config
+from load_tests.report import conclude, footprint, processor
+from load_tests.speech import END, cut, open_stream, stream
+
+
+async def delay(url: str) -> float:
+    """The median, from the end of speech to its final."""
+    heard = await stream(url, [*cut(speech().tobytes(), round(2 * RATE * FRAME_SECONDS)), END], every=FRAME_SECONDS)
+    timed = zip(heard.messages, heard.times, strict=True)
+    return statistics.median(moment - message["end"] for message, moment in timed if message["type"] == "final")
+
+
+async def measure(server: Served, count: int) -> dict[str, bool]:
+    alone, (before, _) = await delay(server.url), footprint(server.process.pid)
+    async with AsyncExitStack() as sockets:
+        for _ in range(count):
+            socket = await sockets.enter_async_context(open_stream(server.url))
+            assert json.loads(await socket.recv())["type"] == "ready"
+            await socket.send(bytes(2 * RATE))
+        crowded, (after, _) = await delay(server.url), footprint(server.process.pid)
+        held = server.status()["sequences"]
+    each = 1024 * (after - before) / count
+    print(
+        f"{held} idle sequences, {each:.0f} KiB each. Speech to final: {alone:.3f} s alone, {crowded:.3f} s beside them"
+    )
+    return {
+        "all were held": held == count,
+        "each took under 1 MB": each < 1000,
+        "the live caller kept its latency, within 10%": crowded <= 1.1 * alone,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=2200)
+    count = parser.parse_args().count
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print(processor())
+    with served(small_config(limits={"idle_seconds": 600})) as server:
+        conclude(asyncio.run(measure(server, count)))
+
+
+if __name__ == "__main__":
+    main()

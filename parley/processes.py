@@ -1,0 +1,5 @@
+"""`parley.processes.prepare` is the hook that a Serve configuration gives to Ray's processes. It imports little."""
+
+from deployments.environment import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,156 @@
+"""Keys and origins, on every route."""
+
+import asyncio
+import json
+import re
+
+import grpc
+import httpx
+import pytest
+import tritonclient.grpc as triton
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
+from websockets import InvalidStatus
+from websockets.asyncio.client import connect
+
+from app.triton.protocol import SERVICE
+from load_tests.speech import END, listen
+from load_tests.triton import chunks
+from tests.support.models import CLIPS, PROMPTS
+
+KEYS = ["first-secret", {"name": "limited", "key": "second-secret", "max_concurrent": 1}]
+FIRST, SECOND = ({"authorization": f"{scheme}-secret"} for scheme in ("Bearer first", "Token second"))
+WRONG = [{}, *({"authorization": each} for each in ("Bearer first", "Bearer ", "Basic first-secret", "first-secret"))]
+SHORT = {"text_input": "a", "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def guarded(running):
+    with running.ingress(api_keys=KEYS, allowed_origins=["https://App.example/"]) as url:
+        yield url
+
+
+def socket_to(url, headers=None, query="", **options):
+    address = f"{url.replace('http', 'ws')}/v2/models/asr/stream?{query}"
+    return connect(address, additional_headers=headers, proxy=None, **options)
+
+
+def paths(routes):
+    for route in routes:
+        if inner := getattr(route, "original_router", None):
+            yield from paths(inner.routes)
+        else:
+            yield from ((method, route.path) for method in getattr(route, "methods", ()))
+
+
+def test_every_http_route_but_health_needs_a_key(server, guarded):
+    routes = set(paths(server.front_of[guarded].http.routes))
+    assert {("POST", "/v1/chat/completions"), ("GET", "/metrics"), ("GET", "/v2/health/live")} <= routes
+    with httpx.Client(base_url=guarded, trust_env=False) as http:
+        for method, path in routes:
+            filled = re.sub(r"\{.*?\}", lambda name: "1" if "version" in name[0] else "llm", path)
+            statuses = {http.request(method, filled, headers=headers).status_code for headers in WRONG[:2] + WRONG[3:]}
+            assert statuses == ({200} if path.endswith(("/live", "/ready")) else {401}), (method, path)
+            assert http.request(method, filled, headers=FIRST).status_code != 401
+
+
+def test_every_grpc_method_but_health_needs_a_key(server, guarded):
+    def status(method, headers):
+        path, metadata = f"/{SERVICE.full_name}/{method.name}", list(headers.items())
+        try:
+            if method.server_streaming:
+                list(channel.stream_stream(path)(iter([b""]), metadata=metadata))
+            else:
+                channel.unary_unary(path)(b"", metadata=metadata)
+        except grpc.RpcError as error:
+            return error.code()
+
+    with grpc.insecure_channel(server.grpc_of[guarded]) as channel:
+        for method in SERVICE.methods:
+            expected = None if method.name.endswith(("Live", "Ready")) else grpc.StatusCode.UNAUTHENTICATED
+            assert {status(method, headers) for headers in WRONG} == {expected}, method.name
+            assert status(method, SECOND) != grpc.StatusCode.UNAUTHENTICATED
+
+
+async def test_a_websocket_needs_a_key_in_a_header_or_as_a_subprotocol(server, guarded):
+    for options in [{"headers": headers} for headers in WRONG[:2]] + [{"subprotocols": ["token", "first"]}]:
+        with pytest.raises(InvalidStatus, match="401"):
+            await socket_to(guarded, **options)
+    async with socket_to(guarded, subprotocols=["bearer", "first-secret"]) as socket:
+        assert socket.subprotocol == "bearer" and json.loads(await socket.recv())["type"] == "ready"
+
+
+async def test_one_key_cannot_reach_anothers_sequence_or_words(server, guarded):
+    start, *rest = chunks(tritonclient.http, CLIPS["train"].samples, 7, ("RAW_LATTICE",))
+    with tritonclient.http.InferenceServerClient(guarded.removeprefix("http://")) as client:
+        client.infer(**start, headers=FIRST)
+        with pytest.raises(InferenceServerException, match="START"):
+            client.infer(**rest[0], headers=SECOND)
+        with (
+            triton.InferenceServerClient(server.grpc_of[guarded]) as other,
+            pytest.raises(InferenceServerException, match="START"),
+        ):
+            other.infer(**list(chunks(triton, CLIPS["train"].samples, 7))[1], headers=SECOND)
+        async with socket_to(guarded, SECOND, "correlation_id=7") as socket:
+            await socket.send(CLIPS["weather"].samples.tobytes())
+            await socket.send(END)
+            checkpoint = (await listen(socket)).of("final")[0]["checkpoint"]
+        async with socket_to(guarded, SECOND, f"correlation_id=7&resume={checkpoint}") as socket:
+            await socket.recv()
+        for chunk in rest:
+            client.infer(**chunk, headers=FIRST)
+    tables = [server.http.get(f"{guarded}/v2/models/asr/words.txt", headers=each).text for each in (FIRST, SECOND)]
+    assert ["\ntrain " in table for table in tables] == [True, False]
+
+
+def test_each_key_has_its_own_prefix_cache(server, guarded):
+    def cached(headers):
+        body = {"model": "llm", "prompt": PROMPTS[13], "max_tokens": 1}
+        usage = server.http.post(f"{guarded}/v1/completions", json=body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(headers) for headers in (FIRST, SECOND, FIRST, SECOND)] == [0, 0, 32, 32]
+
+
+async def test_a_keys_limit_holds_over_all_ingresses(server, guarded):
+    def generate(headers):
+        return server.http.post(f"{other}/v2/models/llm/generate", json=SHORT, headers=headers)
+
+    with server.ingress(api_keys=KEYS) as other:
+        async with socket_to(guarded, SECOND) as socket:
+            await socket.recv()
+            refused = await asyncio.to_thread(generate, SECOND)
+            assert refused.status_code == 429 and "'limited'" in refused.text and generate(FIRST).status_code == 200
+            await socket.send(END)
+            await listen(socket)
+        assert generate(SECOND).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "status"),
+    [
+        ("http://localhost:9", "localhost:9", 200),
+        ("http://localhost:10", "localhost:9", 403),
+        ("https://elsewhere.example", "localhost:9", 403),
+        ("http://rebound.example:9", "rebound.example:9", 403),
+        ("null", "localhost:9", 403),
+        ("http://[", "localhost:9", 403),
+    ],
+)
+def test_a_web_page_cannot_drive_a_server_on_localhost(server, origin, host, status):
+    reply = server.http.post("/v2/models/llm/generate", json=SHORT, headers={"origin": origin, "host": host})
+    assert reply.status_code == status and "access-control-allow-origin" not in reply.headers
+
+
+async def test_allowed_origins_get_in_with_cors(server, guarded):
+    with pytest.raises(InvalidStatus, match="403"):
+        await socket_to(guarded, FIRST, origin="https://elsewhere.example")
+    async with socket_to(guarded, FIRST, origin="https://app.example") as socket:
+        await socket.recv()
+    route, origin = f"{guarded}/v2/models/llm/generate", {"origin": "https://app.example"}
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    replies = server.http.options(route, headers=origin | asking), server.http.post(route, headers=origin)
+    assert [(each.status_code, each.headers["access-control-allow-origin"]) for each in replies] == [
+        (200, "https://app.example"),
+        (401, "https://app.example"),
+    ]
