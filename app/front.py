@@ -66,7 +66,9 @@ class Front:
                 listener = socket.create_server((metrics.host, metrics.port), family=family, reuse_port=True)
             except OSError as error:
                 raise SetupError(f"metrics: cannot listen on {metrics.host}:{metrics.port}: {error}.") from None
-            server = uvicorn.Server(uvicorn.Config(self._scrape, lifespan="off", access_log=False, log_config=None))
+            app = FastAPI(openapi_url=None)
+            app.include_router(self._scrape)
+            server = uvicorn.Server(uvicorn.Config(app, lifespan="off", access_log=False, log_config=None))
             self._metrics_port = server, asyncio.create_task(server.serve([listener]))
         self._grpc, port = await rpc.listen(self._triton, self._access)
         return port

@@ -3,12 +3,16 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
+controller_options:
+  runtime_env:
+    env_vars: &hook
+      __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: parley.processes.prepare  # see docs/configuration.md
+
 applications:
   - name: parley
     import_path: parley.serve:build
     runtime_env:
-      env_vars:
-        __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: parley.processes.prepare  # keeps keys out of logs
+      env_vars: *hook
     args:
       workers:
         device: cpu

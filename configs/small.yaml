@@ -6,7 +6,7 @@ http_options:
 controller_options:
   runtime_env:
     env_vars: &proxy
-      __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: parley.processes.prepare  # keeps keys out of logs, and a port on loopback
+      __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: parley.processes.prepare  # see docs/configuration.md
       RAY_worker_niceness: "0"  # or any other busy process on the machine comes before the engines
       # HAProxy mode needs Linux. Without these lines, Serve's default proxy is used.
       RAY_SERVE_ENABLE_HA_PROXY: "1"

@@ -1,10 +1,12 @@
-"""Two things that Serve has no setting for. They reach into it, which is why Ray's version is pinned."""
+"""What a clean drain needs and Serve has no setting for. This reaches into it, which is why Ray's version is pinned."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
 from ray import serve
+from ray.serve._private.deployment_state import DeploymentStateManager
+from ray.serve._private.proxy_state import ProxyStateManager
 from ray.serve._private.replica import Replica
 from uvicorn.protocols.websockets.auto import AutoWebSocketsProtocol
 
@@ -26,6 +28,26 @@ def when_draining(react: Callable[[], Coroutine[Any, Any, None]]) -> None:
 def keep_websockets_open() -> None:
     """In HAProxy mode, uvicorn would close them all as the drain begins. Without that, it waits for them."""
     cast(Any, AutoWebSocketsProtocol).shutdown = lambda _protocol: None
+
+
+def stop_proxies_last() -> None:
+    """For Serve's controller, which would stop them first, and cut off the replies that are passing through.
+
+    It calls both of these, in this order, again and again until all is down.
+    """
+    stop_deployments, stop_proxies, deployments_are_down = (
+        DeploymentStateManager.shutdown,
+        ProxyStateManager.shutdown,
+        False,
+    )
+
+    def deployments(manager: Any) -> None:
+        nonlocal deployments_are_down
+        stop_deployments(manager)
+        deployments_are_down = manager.is_ready_for_shutdown()
+
+    DeploymentStateManager.shutdown = deployments
+    ProxyStateManager.shutdown = lambda manager: stop_proxies(manager) if deployments_are_down else None
 
 
 async def application_is_ending() -> bool:

@@ -21,12 +21,15 @@ def private_ray(home: Path) -> dict[str, str]:
 
 
 def prepare() -> None:
-    """Runs as each Ray process starts, for two things that Serve has no setting for."""
+    """Runs as each Ray process starts, for things that Serve has no setting for."""
     from ray._private.authentication import http_token_authentication as module
+
+    from deployments.draining import stop_proxies_last
 
     # HAProxy's metrics port would be on all interfaces.
     module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
     logging.getLogger("ray.serve").addFilter(hide_arguments)
+    stop_proxies_last()
 
 
 def hide_arguments(record: logging.LogRecord) -> bool:

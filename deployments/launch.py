@@ -7,7 +7,6 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,9 +74,6 @@ def run(config: dict[str, Any], folder: Path) -> None:
         _watch(names, host, port)
     except KeyboardInterrupt:
         logger.info("Stopping")
-        with suppress(KeyboardInterrupt, TimeoutError):  # a second one does not wait
-            for name in names:  # first, because a shutdown stops the proxy at once, with the replies that are in it
-                serve.delete(name)
     finally:
         serve.shutdown()
         ray.shutdown()

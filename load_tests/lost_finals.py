@@ -3,15 +3,17 @@
 import argparse
 import itertools
 import queue
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
 import tritonclient.grpc as triton
 
+from load_tests.cluster import Served, served, small_config
+from load_tests.random_models import save_tiny_recogniser
 from load_tests.report import conclude, footprint, processor
 from load_tests.speech import read_recordings
 from load_tests.triton import chunks, output
@@ -66,34 +68,37 @@ def replay(address: str, recordings: list[np.ndarray], patience: float = 600) ->
     return finals
 
 
+def measure(server: Served, recordings: list[np.ndarray], rounds: int) -> dict[str, bool]:
+    times, memory, results = [], [], Counter[tuple[int, int]]()
+    for number in range(1, rounds + 1):
+        began = time.perf_counter()
+        results.update((name, hash(lattice)) for name, lattice in replay(server.grpc, recordings).items())
+        times.append(time.perf_counter() - began)
+        memory.append(footprint(server.process.pid)[0])
+        pace = sum(map(len, recordings)) / RATE / times[-1]
+        print(f"Round {number}: {times[-1]:.1f} s, {pace:.1f} times real time, {memory[-1]:.0f} MiB", flush=True)
+    return {
+        "every round gave the same lattices": len(results) == len(recordings),
+        "the last round took within 10% of the first": times[-1] <= SLOWER_AT_MOST * times[0],
+        "memory grew by under 5% after the first": memory[-1] <= GROWTH_AT_MOST * memory[0],
+        "nothing is left": server.status()["sequences"] == 0,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--grpc", default="127.0.0.1:8001")
-    parser.add_argument("--pid", type=int, required=True, help="of `parley serve`, whose memory is watched")
+    parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="a source, or `tiny` for random weights")
     parser.add_argument("--recordings", type=Path, default=Path(__file__).parents[1] / "tests/clips")
     parser.add_argument("--count", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     recordings = recordings_of(arguments.recordings, arguments.count, arguments.seconds)
-
     print(processor())
-    times, memory, results = [], [], Counter[tuple[int, bytes]]()
-    for number in range(1, arguments.rounds + 1):
-        began = time.perf_counter()
-        results.update(replay(arguments.grpc, recordings).items())
-        times.append(time.perf_counter() - began)
-        memory.append(footprint(arguments.pid)[0])
-        pace = arguments.count * arguments.seconds / times[-1]
-        print(f"Round {number}: {times[-1]:.1f} s, {pace:.1f} times real time, {memory[-1]:.0f} MiB", flush=True)
-    checks = {
-        "every round gave the same lattices": len(results) == len(recordings),
-        "the last round took within 10% of the first": times[-1] <= SLOWER_AT_MOST * times[0],
-        "memory grew by under 5% after the first": memory[-1] <= GROWTH_AT_MOST * memory[0],
-        "nothing is left": httpx.get(f"{arguments.url}/v2/status", trust_env=False).json()["sequences"] == 0,
-    }
-    conclude(checks)
+    with tempfile.TemporaryDirectory() as folder:
+        source = str(save_tiny_recogniser(Path(folder))) if arguments.model == "tiny" else arguments.model
+        with served(small_config(models={"kaldi_online": {"task": "transcribe", "source": source}})) as server:
+            conclude(measure(server, recordings, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -63,3 +63,18 @@ def recogniser(model: Any, batched: bool = True) -> TorchRecogniser:
     if model.config.model_type == "wav2vec2":
         return Wav2Vec2(model, Speller(pieces, 320), batched=batched)
     return Parakeet(model, Speller(pieces, 1280), batched=batched)
+
+
+def save_tiny_recogniser(folder: Path) -> Path:
+    """Parakeet CTC in miniature, for loads that a real model would need days for. It says a few words a second."""
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    shape |= {"num_key_value_heads": 1, "subsampling_conv_channels": 16, "num_mel_bins": 32, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    model = transformers.ParakeetForCTC(
+        transformers.ParakeetCTCConfig(encoder_config=shape, vocab_size=65, pad_token_id=64)
+    )
+    model.ctc_head.bias.data[64] += 4.5
+    model.save_pretrained(folder)
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{number}": number for number in range(65)}, "▁w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    return folder

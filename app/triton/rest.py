@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -33,6 +33,7 @@ from app.validation import parse, shown
 JSON_SIZE = "inference-header-content-length"
 COMPRESS_FROM = 1024
 _COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
+_POSTED = "/generate", "/generate_stream", "/infer"
 _UNIMPLEMENTED = {
     "Shared memory": ["/v2/systemsharedmemory/{rest:path}", "/v2/cudasharedmemory/{rest:path}"],
     "Loading and unloading models": [f"/v2/repository/models/{{rest:path}}/{verb}" for verb in ("load", "unload")],
@@ -116,10 +117,12 @@ def routes(service: Service, bodies: Bodies) -> APIRouter:
     async def model_config(model: str, http: Request) -> dict[str, Any]:
         return service.model_config(model, http.path_params.get("version"))
 
-    @of_model("GET", "/words.txt", response_class=PlainTextResponse)
-    async def symbol_table(model: str, http: Request) -> str:
+    plain: dict[int, Any] = {200: {"content": {"text/plain": {}}}}
+
+    @of_model("GET", "/words.txt", response_class=Response, responses=unknown["responses"] | plain)
+    async def symbol_table(model: str, http: Request) -> Response:
         """The word of every id in a speech model's lattices so far."""
-        return await service.symbol_table(model, http.path_params.get("version"), tenant(http))
+        return PlainTextResponse(await service.symbol_table(model, http.path_params.get("version"), tenant(http)))
 
     example = {
         "inputs": [
@@ -140,6 +143,8 @@ def routes(service: Service, bodies: Bodies) -> APIRouter:
 
     @of_model("GET", "")
     async def model_metadata(model: str, http: Request) -> dict[str, Any]:
+        if model.endswith(_POSTED) and model not in service.settings.names():  # this path matches any other
+            raise HTTPException(405, headers={"Allow": "POST"})
         return service.model_metadata(model, http.path_params.get("version"))
 
     return router

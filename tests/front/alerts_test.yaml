@@ -1,8 +1,9 @@
 rule_files: [../../monitoring/alerts.yaml]
 tests:
-  - input_series:
-      - {series: 'parley_workers{model="llm"}', values: 1x4 0x10}
-      - {series: 'parley_failovers_total{cause="died",model="llm"}', values: 0x4 3x10}
+  - interval: 1m
+    input_series:
+      - {series: 'parley_workers{model="llm"}', values: 1+0x4 0+0x10}
+      - {series: 'parley_failovers_total{cause="died",model="llm"}', values: 0+0x4 3+0x10}
       - {series: 'parley_speech_to_final_seconds_bucket{le="2.5",model="asr"}', values: 0+10x15}
       - {series: 'parley_speech_to_final_seconds_bucket{le="5.0",model="asr"}', values: 0+20x15}
       - {series: 'parley_speech_to_final_seconds_bucket{le="+Inf",model="asr"}', values: 0+20x15}

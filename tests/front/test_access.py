@@ -83,9 +83,9 @@ async def test_a_websocket_needs_a_key_in_a_header_or_as_a_subprotocol(server, g
 async def test_one_key_cannot_reach_anothers_sequence_or_words(server, guarded):
     start, *rest = chunks(tritonclient.http, CLIPS["train"].samples, 7, ("RAW_LATTICE",))
     with tritonclient.http.InferenceServerClient(guarded.removeprefix("http://")) as client:
-        client.infer(**start, headers=FIRST)
+        client.infer(**start, headers=dict(FIRST))  # it writes into them
         with pytest.raises(InferenceServerException, match="START"):
-            client.infer(**rest[0], headers=SECOND)
+            client.infer(**rest[0], headers=dict(SECOND))
         with (
             triton.InferenceServerClient(server.grpc_of[guarded]) as other,
             pytest.raises(InferenceServerException, match="START"),
@@ -98,7 +98,7 @@ async def test_one_key_cannot_reach_anothers_sequence_or_words(server, guarded):
         async with socket_to(guarded, SECOND, f"correlation_id=7&resume={checkpoint}") as socket:
             await socket.recv()
         for chunk in rest:
-            client.infer(**chunk, headers=FIRST)
+            client.infer(**chunk, headers=dict(FIRST))
     tables = [server.http.get(f"{guarded}/v2/models/asr/words.txt", headers=each).text for each in (FIRST, SECOND)]
     assert ["\ntrain " in table for table in tables] == [True, False]
 

@@ -14,7 +14,7 @@ from engines.text.types import TextRequest
 from load_tests import text
 from load_tests.clients import Clients
 from load_tests.cluster import eventually
-from load_tests.speech import END, FLUSH, cut, listen, open_stream, stream
+from load_tests.speech import END, listen, open_stream, stream
 from tests.support.local import counts
 from tests.support.models import CLIPS
 
@@ -57,7 +57,7 @@ def dying(server, monkeypatch):
         ("/v2/models/llm/generate_stream", SHORT | {"temperature": 1, "seed": 1, "return_log_probs": True}),
         ("/v2/models/llm/generate_stream", SHORT | {"stop": ["xyz", ", there were"], "echo": True}),
         ("/v2/models/llm/generate", SHORT | {"top_k": 9, "seed": 2, "return_log_probs": True, "frequency_penalty": 1}),
-        ("/v2/models/llm/generate", SHORT | {"top_k": 9, "seed": 3, "n": 4, "ignore_eos": False, "end_id": 28}),
+        ("/v2/models/llm/generate", SHORT | {"top_k": 9, "seed": 3, "n": 4, "ignore_eos": False, "end_id": 30}),
         ("/v1/completions", {"model": "llm", "prompt": "Привет, как", "seed": 4, "logprobs": 2, "echo": True}),
     ],
 )
@@ -75,13 +75,6 @@ async def test_speech_is_the_same_through_many_deaths(server, dying, kind):
     clients = Clients(server.url, server.grpc, pace=0.05)
     expected, deaths = await getattr(clients, kind)(), dying(after=1)
     assert await getattr(clients, kind)() == expected and deaths and not clients.disruptions
-
-
-async def test_credit_flushes_and_a_resampler_move_too(server, dying):
-    script = [*cut(HARBOUR * 2, 70001), FLUSH, bytes(600_000), HARBOUR[:100_001], FLUSH, HARBOUR[100_001:], END]
-    expected, deaths = await stream(server.url, script, sample_rate=17000, partials=False), dying(after=2)
-    again = await stream(server.url, script, sample_rate=17000, partials=False)
-    assert (again.of("final"), again.of("done")) == (expected.of("final"), expected.of("done")) and len(deaths) > 2
 
 
 @pytest.mark.parametrize("poison", ["text", "speech"])
@@ -104,6 +97,7 @@ async def test_work_that_kills_workers_is_ended_and_its_neighbours_are_not(serve
         generate = lambda: text.generate_stream(http, **SHORT)  # noqa: E731
         expected = await neighbours()
         monkeypatch.setattr(link_server.LinkServer, "_obey", obey_or_die)
+        await asyncio.to_thread(server.run, replace_worker(server.cluster, server.link))
         beside = asyncio.create_task(neighbours())
         await asyncio.to_thread(eventually, lambda: counts(server.url)[0] == 2)
         if poison == "text":

@@ -47,7 +47,7 @@ async def test_stopping_ends_live_work_cleanly_and_no_log_has_the_key(tmp_path, 
         with pytest.raises(InvalidStatus, match="401"):
             await connect(address, proxy=None)
         async with text.client(server.url) as http:
-            body = {"text_input": "a private prompt", "max_tokens": 1}
+            body = {"text_input": "my diary says", "max_tokens": 1}
             reply = await http.post("/v2/models/llm/generate", json=body, headers={"authorization": " ".join(key)})
             assert reply.status_code == 200
         async with connect(address, proxy=None, subprotocols=key) as socket:
@@ -55,7 +55,7 @@ async def test_stopping_ends_live_work_cleanly_and_no_log_has_the_key(tmp_path, 
             await socket.send(CLIPS["train"].samples.tobytes())
             logs = [path for path in server.home.rglob("*") if path.is_file() and "log" in str(path)]
             assert len(logs) > 10
-            assert not [path for path in logs if any(each in path.read_bytes() for each in (b"sesame", b"a private"))]
+            assert not [path for path in logs if any(each in path.read_bytes() for each in (b"sesame", b"my diary"))]
             stopping = asyncio.create_task(asyncio.to_thread(server.stop, how))
             final, ending = (await listen(socket)).messages
         assert "TRAIN" in final["text"] and ending["message"] == "The server is stopping."

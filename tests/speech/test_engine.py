@@ -16,6 +16,7 @@ from engines.speech.engine import SpeechEngine
 from engines.speech.load import load_detector
 from engines.speech.types import Audio, Credit, Done, End, Final, Flush, Partial, Saved, SpeechRequest, Word
 from engines.types import Failure
+from load_tests.speech import cut
 from tests.support.models import CLIPS
 
 HARBOUR, TRAIN = (CLIPS[name].samples.tobytes() for name in ("harbour", "train"))
@@ -103,7 +104,7 @@ def test_finals_do_not_depend_on_frames_pace_or_neighbours(rig, seed):
 
 @pytest.mark.parametrize(("rate", "pause"), [(16000, 500), (16000, 20000), (11025, 200), (44100, 500)])
 def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause):
-    said = np.frombuffer(HARBOUR * 3 + bytes(400_000) + TRAIN, np.int16)
+    said = np.frombuffer(HARBOUR * 3 + bytes(1_500_000) + TRAIN, np.int16)
     audio, flushes = soxr.resample(said, 16000, rate).tobytes(), [6 * rate + 2, 6 * rate + 1000]
 
     def hear(job, resume=None):
@@ -112,8 +113,9 @@ def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause)
         for flush in (flush for flush in flushes if flush >= start):
             rig.send(job, Audio(audio[start:flush]), Flush())
             start = flush
-        rig.send(job, Audio(audio[start:]), End())
-        rig.run()
+        for message in (*map(Audio, cut(audio[start:], 4 * rate)), End()):
+            rig.send(job, message)
+            rig.run()
         return rig.results(job)
 
     whole = hear("whole")

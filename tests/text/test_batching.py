@@ -113,7 +113,7 @@ def test_random_traffic_changes_no_result_and_loses_no_block(model, seed):
     rng = random.Random(seed)
     rig = Rig(model, blocks=rng.choice([6, 10, 14]), step_tokens=rng.choice([16, 50, 256]), prefix_cache=seed % 4 > 0)
     requests, cancelled = {}, set()
-    while len(requests) < 60:
+    while len(requests) < 60 or (not rig.scheduler.preemptions and len(requests) < 200):
         try:
             rig.start(job := f"job-{len(requests)}", request := random_request(rng))
         except ParleyError as error:
