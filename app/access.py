@@ -3,6 +3,7 @@
 import hmac
 from urllib.parse import urlsplit
 
+from app.metrics import Metrics
 from app.settings import Settings, is_loopback, tenant_of
 from app.validation import shown
 from engines.types import Code, ParleyError
@@ -11,7 +12,8 @@ SCHEMES = "bearer", "token"
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._refusals = metrics.refusals
         self._tenants = [key.tenant for key in settings.api_keys]
         self._origins = settings.allowed_origins
         # Any site can point a name of its own at 127.0.0.1, so without keys a page's own origin proves nothing.
@@ -23,17 +25,21 @@ class Access:
             return ""
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() not in SCHEMES or not key:
-            raise ParleyError(Code.UNAUTHENTICATED, "An API key is needed: send `Authorization: Bearer KEY`.")
+            raise self.refusal(Code.UNAUTHENTICATED, "An API key is needed: send `Authorization: Bearer KEY`.")
         given = tenant_of(key.strip())
         if not sum(hmac.compare_digest(given, known) for known in self._tenants):
-            raise ParleyError(Code.UNAUTHENTICATED, "The API key is not one of this server's.")
+            raise self.refusal(Code.UNAUTHENTICATED, "The API key is not one of this server's.")
         return given
 
     def check_origin(self, origin: str | None, host: str) -> None:
         """Browsers send `Origin`, and pages cannot change it. Most other clients send none."""
         if origin is None or "*" in self._origins or origin.lower() in self._origins or self._is_own(origin, host):
             return
-        raise ParleyError(Code.FORBIDDEN, f"Pages from {shown(origin)} may not use this server: see `allowed_origins`.")
+        raise self.refusal(Code.FORBIDDEN, f"Pages from {shown(origin)} may not use this server: see `allowed_origins`.")
+
+    def refusal(self, code: Code, message: str) -> ParleyError:
+        self._refusals.labels("", code).inc()
+        return ParleyError(code, message)
 
     def _is_own(self, origin: str, host: str) -> bool:
         try:

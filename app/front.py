@@ -37,7 +37,7 @@ class Front:
         metrics, bodies = Metrics(), Bodies(settings.limits)
         for model in settings.models:
             metrics.declare(model)
-        self._settings, self._access = settings, Access(settings)
+        self._settings, self._access = settings, Access(settings, metrics)
         self._jobs = jobs = Jobs(settings, workers, directory, metrics)
         self._sequences = sequences = Sequences(settings, jobs, directory, metrics)
         self._triton = Service(settings, workers, jobs, directory, sequences)
@@ -53,7 +53,7 @@ class Front:
         self.http.include_router(openai.routes(settings, bodies, jobs))
         self.http.include_router(stream.routes(settings, sequences))
         self.http.include_router(rest.routes(self._triton, bodies))
-        self.http.add_middleware(Gate, self._access, settings.limits, metrics, _refusal)
+        self.http.add_middleware(Gate, self._access, settings.limits, _refusal)
         if origins := settings.allowed_origins:
             anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
             self.http.add_middleware(CORSMiddleware, origins, allow_private_network=True, **anything)  # type: ignore[arg-type]

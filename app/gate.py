@@ -29,9 +29,9 @@ class _NotReading(Exception):
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, access: Access, limits: Limits, metrics: Metrics, refuse: Callable[[str, Failure], Response]
+        self, app: ASGIApp, access: Access, limits: Limits, refuse: Callable[[str, Failure], Response]
     ) -> None:
-        self._app, self._access, self._limits, self._metrics, self._refuse = app, access, limits, metrics, refuse
+        self._app, self._access, self._limits, self._refuse = app, access, limits, refuse
         self._connections = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,7 +43,6 @@ class Gate:
         try:
             scope["parley.tenant"] = self._admit(scope, f"{scheme} {key}")
         except ParleyError as error:
-            self._metrics.refusals.labels("", error.failure.code).inc()
             await self._refuse(path, error.failure)(scope, receive, send)
             return
 
@@ -69,7 +68,8 @@ class Gate:
             self._access.check_origin(headers.get("origin"), headers.get("host", ""))
         asker = self._access.tenant(headers.get("authorization", offered))
         if self._connections >= self._limits.connections:
-            raise ParleyError(Code.OVERLOADED, f"The server is at its limit of {self._limits.connections} connections.")
+            limit = f"{self._limits.connections} connections"
+            raise self._access.refusal(Code.OVERLOADED, f"The server is at its limit of {limit}.")
         return asker
 
 

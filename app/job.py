@@ -106,9 +106,15 @@ class Job:
             self.fail(report(self.label, error))
 
     def _deliver(self, event: Event | Lost) -> None:
-        if isinstance(event, Lost):
-            self._move(event)
-            return
+        try:
+            if isinstance(event, Lost):
+                self._move(event)
+            else:
+                self._hear(event)
+        except Exception as error:  # the caller is a link, which other jobs share
+            self.fail(report(self.label, error))
+
+    def _hear(self, event: Event) -> None:
         if is_progress(event):
             self._deaths = 0
         self._meter.heard(event)

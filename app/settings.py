@@ -114,6 +114,7 @@ class Ingress(Section):
 class Grpc(Section):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8001
+    idle_seconds: PositiveFloat = 3600  # Triton's clients keep a stream open between requests
 
 
 class MetricsPort(Section):

@@ -118,6 +118,7 @@ class DirectoryClient:
         self._call, self._peers, self.answer = call, peers, peers.answer
         self._held: set[Key] = set()
         self._words: Words = defaultdict(dict)
+        self._everyone: list[Grant] = []
         self._in_step, self._reports = False, 0
         self._beating = asyncio.create_task(self._beat())
 
@@ -146,7 +147,9 @@ class DirectoryClient:
         return self._peers.reach(holder) if isinstance(holder, Grant) else holder or None
 
     async def ingresses(self) -> list[Peer]:
-        return [self._peers.reach(grant) for grant in {self._peers.grant, *(await self._ask("beat") or ())}]
+        with suppress(TimeoutError):
+            self._everyone = await asyncio.wait_for(self._ask("beat"), 1) or self._everyone
+        return [self._peers.reach(grant) for grant in {self._peers.grant, *self._everyone}]
 
     async def enter_words(self, table: str, wishes: dict[str, int], most: int) -> dict[int, str]:
         owners = await self._insist("enter_words", table, wishes, most)

@@ -35,11 +35,8 @@ def stop_proxies_last() -> None:
 
     It calls both of these, in this order, again and again until all is down.
     """
-    stop_deployments, stop_proxies, deployments_are_down = (
-        DeploymentStateManager.shutdown,
-        ProxyStateManager.shutdown,
-        False,
-    )
+    stop_deployments, stop_proxies = DeploymentStateManager.shutdown, ProxyStateManager.shutdown
+    deployments_are_down = False
 
     def deployments(manager: Any) -> None:
         nonlocal deployments_are_down

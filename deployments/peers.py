@@ -1,5 +1,6 @@
 """How ingresses ask each other questions: a private gRPC port each, typed MessagePack, and a secret."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -28,10 +29,14 @@ class Peer:
     grant: Grant
 
     async def ask(self, topic: Topic[Q, A], question: Q) -> A:
-        call = self.channel.unary_unary(f"/parley.Peers/{topic.name}")
         try:
+            call = self.channel.unary_unary(f"/parley.Peers/{topic.name}")
             reply = await call(msgspec.msgpack.encode(question), metadata=[("authorization", self.grant.authorization)])
-        except grpc.aio.AioRpcError:
+        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
+            raise PeerLost from None
+        except asyncio.CancelledError:  # which is also how a call ends when its channel is closed
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             raise PeerLost from None
         failure, answer = _REPLY.decode(reply)
         if failure:

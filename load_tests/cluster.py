@@ -131,7 +131,7 @@ def served(
             if wait:
                 eventually(server.ready, seconds=600)
             yield server
-        except BaseException:
+        except Exception:
             print(server.log[-8000:])
             raise
         finally:

@@ -49,9 +49,10 @@ async def listen(service: Service, access: Access) -> tuple[grpc.aio.Server, int
     server = grpc.aio.server(options=list(options.items()), maximum_concurrent_rpcs=limits.connections)
     methods = _Methods(service, access)
     handlers = {
+        # Taken as a stream, so that the key is checked before the message is read, and the reading has a deadline.
         method.name: grpc.stream_stream_rpc_method_handler(methods.stream)
         if method.server_streaming
-        else grpc.unary_unary_rpc_method_handler(methods.unary(method))
+        else grpc.stream_unary_rpc_method_handler(methods.unary(method))
         for method in SERVICE.methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
@@ -69,11 +70,11 @@ class _Methods:
     def __init__(self, service: Service, access: Access) -> None:
         self._service, self._access = service, access
 
-    def unary(self, method: Any) -> Callable[[bytes, Any], Awaitable[bytes]]:
-        async def handle(data: bytes, context: Any) -> bytes:
+    def unary(self, method: Any) -> Callable[[Any, Any], Awaitable[bytes]]:
+        async def handle(_requests: Any, context: Any) -> bytes:
             tenant = "" if method.name in OPEN_METHODS else await self._tenant(context)
             try:
-                request = _parse(method.input_type.name, data)
+                request = _parse(method.input_type.name, await self._only_message(context))
                 infers = method.name == "ModelInfer"
                 fields = await (self.ModelInfer(request, tenant) if infers else getattr(self, method.name)(request))
             except Exception as error:
@@ -84,6 +85,17 @@ class _Methods:
 
     async def stream(self, _requests: Any, context: Any) -> None:
         await _Stream(self._service, context, await self._tenant(context)).run()
+
+    async def _only_message(self, context: Any) -> bytes:
+        seconds = self._service.settings.limits.idle_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                data = await context.read()
+        except TimeoutError:
+            raise ParleyError(Code.IDLE_TIMEOUT, f"The request did not arrive within {seconds:g} s.") from None
+        if data is grpc.aio.EOF:
+            raise invalid("The call has no message, or one that is too large.")
+        return data
 
     async def _tenant(self, context: Any) -> str:
         try:
@@ -131,6 +143,7 @@ class _Stream:
         self._service, self._context, self._tenant = service, context, tenant
         self._connection = Connection(self._fail)
         self._room, self._writing = asyncio.Semaphore(MOST_IN_FLIGHT), asyncio.Lock()
+        self._begun = self._answered = 0
         self._errors_close = dict(context.invocation_metadata()).get("triton_grpc_error") == "true"
         self._closing: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
 
@@ -138,7 +151,11 @@ class _Stream:
         serving = asyncio.create_task(self._serve())
         try:
             either: list[asyncio.Future[Any]] = [serving, self._closing]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            seconds, begun = self._service.settings.grpc.idle_seconds, 0
+            while not (await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
+                if begun == self._begun == self._answered and not self._connection.utterances:
+                    self._close(Failure(Code.IDLE_TIMEOUT, f"The stream had no request for {seconds:g} s."))
+                begun = self._begun
         finally:
             serving.cancel()
             for utterance in list(self._connection.utterances):
@@ -169,6 +186,7 @@ class _Stream:
                 await self._fail(request_id, report(request_id, error), scheduled=False)
             self._room.release()
         else:
+            self._begun += 1
             requests.create_task(self._relay(answers, request.model_name, request_id, empty_final))
 
     async def _relay(self, answers: AsyncGenerator[Answer], model: str, request_id: str, empty_final: bool) -> None:
@@ -180,6 +198,7 @@ class _Stream:
         except Exception as error:
             await self._fail(request_id, report(request_id, error))
         finally:
+            self._answered += 1
             self._room.release()
 
     async def _fail(self, request_id: str, failure: Failure, scheduled: bool = True) -> None:

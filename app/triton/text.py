@@ -19,6 +19,7 @@ from app.triton.text_outputs import Columns, Outputs, padded
 from app.validation import shown
 from engines.text.types import TextRequest
 
+MOST_VALUES = 1 << 21  # each becomes an object
 # Asking for one of these outputs is as good as setting its flag.
 _FLAGS = {
     **dict.fromkeys(["cum_log_probs", "output_log_probs"], "return_log_probs"),
@@ -53,6 +54,8 @@ class Batch:
             async for row, output in events:
                 timing.note(output.usage)
                 replies = outputs[row].replies(output)
+                if self._can_stream and output.usage and not replies:  # after a failover, all may have been said
+                    yield Answer({}, last=row == len(outputs) - 1)
                 for columns in replies:
                     if len(outputs) > 1:
                         columns["batch_index"] = [row] * len(columns.get("text_output") or columns["output_ids"])
@@ -82,6 +85,8 @@ def _rows(inputs: Tensors) -> list[dict[str, Any]]:
     count = heights.get("input_ids", heights.get("text_input", 1))
     if not 1 <= count <= MOST_ROWS:
         raise invalid(f"A batch has from 1 to {MOST_ROWS} rows, not {count}.")
+    if (size := sum(tensor.size * count // heights[name] for name, tensor in inputs.items() if tensor.size)) > MOST_VALUES:
+        raise invalid(f"The batch's rows have {size:,} values in all, and the limit is {MOST_VALUES:,}.")
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for name, tensor in inputs.items():
         if heights[name] not in (1, count):
