@@ -36,5 +36,5 @@ applications:
         asr:
           task: transcribe
           source: nvidia/parakeet-tdt-0.6b-v3
-          aliases: [kaldi_online]
+          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1]
           quantization: auto

@@ -35,7 +35,9 @@ class Access:
         """Browsers send `Origin`, and pages cannot change it. Most other clients send none."""
         if origin is None or "*" in self._origins or origin.lower() in self._origins or self._is_own(origin, host):
             return
-        raise self.refusal(Code.FORBIDDEN, f"Pages from {shown(origin)} may not use this server: see `allowed_origins`.")
+        raise self.refusal(
+            Code.FORBIDDEN, f"Pages from {shown(origin)} may not use this server: see `allowed_origins`."
+        )
 
     def refusal(self, code: Code, message: str) -> ParleyError:
         self._refusals.labels("", code).inc()

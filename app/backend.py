@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from engines.speech.types import SpeechEvent, SpeechInput, SpeechRequest
 from engines.text.types import Output, TextRequest
-from engines.types import Failure, Task, WorkerStatus
+from engines.types import Failure, WorkerStatus
 
 Work = TextRequest | SpeechRequest
 Event = Output | SpeechEvent | Failure
@@ -44,8 +44,8 @@ class Attempt(Protocol):
 
 
 class Workers(Protocol):
-    async def place(self, label: str, model: str, task: Task, terms: Terms) -> Attempt:
-        """Waits for as long as no worker can take it. Raises ParleyError if all are full."""
+    async def place(self, label: str, request: Work, terms: Terms) -> Attempt:
+        """Waits for as long as no worker can take it. Raises ParleyError if all are full, or none ever could."""
 
     async def status(self) -> list[WorkerStatus]:
         """Of every worker that answers and is healthy."""

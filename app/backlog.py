@@ -6,18 +6,23 @@ bound, and a client's pings would time out behind its own unread audio.
 
 import os
 import tempfile
-from dataclasses import dataclass
 from typing import IO
 
 from engines.types import Code, ParleyError
 
+LIVE_SHARE = 0.25  # of the disk, which uploads cannot take
 
-@dataclass(slots=True)
+
 class Disk:
-    """What the backlogs of one ingress may take, in bytes."""
+    """What the backlogs and files of one ingress may take, in bytes."""
 
-    each: int
-    left: int
+    def __init__(self, each: int, left: int) -> None:
+        self.each, self.left, self._reserve = each, left, LIVE_SHARE * left
+
+    def take(self, size: int, reserved: bool) -> None:
+        if size and size > self.left - (0 if reserved else self._reserve):
+            raise ParleyError(Code.OVERLOADED, "The server has no room for more waiting audio.")
+        self.left -= size
 
 
 class Backlog:
@@ -31,15 +36,14 @@ class Backlog:
     def __len__(self) -> int:
         return self._written - self._read
 
-    def push(self, data: bytes) -> None:
+    def push(self, data: bytes, reserved: bool = True) -> None:
         size = self._disk.each
         if len(self) + len(data) > size:
             raise ParleyError(
                 Code.TOO_LARGE, f"More than {size / 2**20:g} MiB of audio is waiting: send it more slowly."
             )
         growth = min(self._written + len(data), size) - min(self._written, size)
-        if growth > self._disk.left:
-            raise ParleyError(Code.OVERLOADED, "The server has no room for more waiting audio.")
+        self._disk.take(growth, reserved)
         start = self._written % size
         try:
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -48,8 +52,8 @@ class Backlog:
         except OSError:
             stored = 0
         if stored < len(data):
+            self._disk.left += growth
             raise ParleyError(Code.OVERLOADED, "The server could not write waiting audio to its disk.")
-        self._disk.left -= growth
         self._written += len(data)
 
     def pop(self, most: int) -> bytes:

@@ -1,4 +1,4 @@
-"""A checkpoint as a client holds it: a version, the fields in MessagePack and a checksum, in base64 for URLs."""
+"""A checkpoint as a client holds it: a version, each channel's fields in MessagePack and a checksum, in base64."""
 
 import base64
 import zlib
@@ -10,27 +10,28 @@ from app.options import invalid
 from engines.speech.types import RATE, Checkpoint
 
 VERSION = b"\x01"
-LONGEST = 8192  # in characters; most have about 1,500
-MOST_SAMPLES, MOST_REPLAYED = 2**44, 60 * RATE
+LONGEST = 65536  # in characters; most have about 1,500 for each channel
+MOST_SAMPLES, MOST_CONTEXT, LONGEST_SEGMENT = 2**44, 11 * RATE, 20 * RATE
 
 
-def write(checkpoint: Checkpoint) -> str:
-    body = VERSION + msgspec.msgpack.encode(checkpoint)
+def write(checkpoints: list[Checkpoint | None]) -> str:
+    body = VERSION + msgspec.msgpack.encode(checkpoints)
     return base64.urlsafe_b64encode(body + _checksum(body)).decode().rstrip("=")
 
 
-def read(text: str) -> Checkpoint:
+def read(text: str) -> list[Checkpoint | None]:
     try:
         data = base64.b64decode(text[: LONGEST + 1] + "=" * (-len(text) % 4), b"-_", validate=True)
         if len(text) > LONGEST or data[-4:] != _checksum(data[:-4]):
             raise ValueError
         if not data.startswith(VERSION):
             raise invalid("resume: this checkpoint is from a later release of Parley.")
-        if not _is_sound(checkpoint := msgspec.msgpack.decode(data[1:-4], type=Checkpoint)):
+        checkpoints = msgspec.msgpack.decode(data[1:-4], type=list[Checkpoint | None])
+        if not any(checkpoints) or not all(map(_is_sound, filter(None, checkpoints))):
             raise ValueError
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise invalid("resume: this is not the `checkpoint` of a final, or it was changed or cut short.") from None
-    return checkpoint
+    return checkpoints
 
 
 def _checksum(body: bytes) -> bytes:
@@ -42,7 +43,9 @@ def _is_sound(saved: Checkpoint) -> bool:
     start = saved.position if saved.start is None else saved.start
     return bool(
         0 <= saved.segment < 2**31
-        and 0 <= saved.origin <= start <= saved.position <= min(saved.origin + MOST_REPLAYED, MOST_SAMPLES)
+        and 0 <= saved.origin <= start <= saved.position <= min(start + LONGEST_SEGMENT, MOST_SAMPLES)
+        and start - saved.origin <= MOST_CONTEXT
+        and abs(saved.position - start - len(scores) * saved.FRAME) <= RATE
         and all(0 <= place <= saved.position + RATE for place in (saved.floor, saved.quiet_since or 0))
         and len(detector) == Checkpoint.DETECTOR_FLOATS
         and np.isfinite(detector).all()

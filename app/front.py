@@ -13,17 +13,20 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from app import health, scrape, stream
+from app import deepgram, health, scrape, stream
 from app.access import Access
 from app.backend import Directory, Workers
+from app.containers import Decoders
 from app.gate import Gate
 from app.http import Bodies, status_of
 from app.jobs import STOPPING, Jobs
 from app.metrics import Metrics
 from app.openai import replies as openai_replies
 from app.openai import routes as openai
+from app.openai import transcriptions
 from app.sequences import Sequences
 from app.settings import Settings
+from app.sockets import Sockets
 from app.triton import generate, rest, rpc
 from app.triton.service import Service
 from engines.types import Code, Failure, ParleyError, SetupError
@@ -46,12 +49,16 @@ class Front:
         self._metrics_port: tuple[uvicorn.Server, asyncio.Task[None]] | None = None
         self._draining: asyncio.Task[None] | None = None
 
+        decoders = Decoders(settings.limits.decoders)
+        sockets = Sockets(sequences, decoders, settings.limits)
         self.http = _new_app()
         self.http.include_router(health.routes(settings, workers))
         self.http.include_router(self._scrape)
         self.http.include_router(generate.routes(settings, bodies, jobs, self._triton.statistics))
         self.http.include_router(openai.routes(settings, bodies, jobs))
-        self.http.include_router(stream.routes(settings, sequences))
+        self.http.include_router(transcriptions.routes(settings, sequences, decoders))
+        self.http.include_router(stream.routes(settings, sockets))
+        self.http.include_router(deepgram.routes(settings, sockets))
         self.http.include_router(rest.routes(self._triton, bodies))
         self.http.add_middleware(Gate, self._access, settings.limits, _refusal)
         if origins := settings.allowed_origins:

@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.access import SCHEMES, Access
-from app.metrics import Metrics
 from app.settings import Limits
 from engines.types import Code, Failure, ParleyError
 

@@ -40,6 +40,7 @@ class Job:
         self._attempt: Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        self._failure: Failure | None = None
         self._deaths = 0
         self._admitted = self._over = False
 
@@ -51,8 +52,7 @@ class Job:
                 self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, late)
             await asyncio.wait([self._find_worker(Terms.NEW)])
         if not self._admitted:
-            refusal = self._events.get_nowait()
-            assert isinstance(refusal, Failure)
+            refusal = self._failure or Failure(Code.UNAVAILABLE, "The work was cancelled.")
             raise ParleyError(refusal.code, refusal.message)
 
     async def receive(self) -> Event:
@@ -65,8 +65,17 @@ class Job:
             if self._attempt:
                 self._attempt.send(message)
 
+    def replace_request(self, request: SpeechRequest) -> None:
+        """Start over, keeping its admission."""
+        self.request, self._journal = request, SpeechJournal(request)
+        if self._attempt:
+            self._attempt.close()
+            self._attempt = None
+            self._find_worker(Terms.MOVED)
+
     def fail(self, failure: Failure) -> None:
         if not self._over:
+            self._failure = failure
             self._events.put_nowait(failure)
             self._end(failure.code)
 

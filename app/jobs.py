@@ -48,11 +48,12 @@ class Jobs:
         seconds = self._settings.limits.worker_wait_seconds
         try:
             async with asyncio.timeout(seconds):
-                return await self._workers.place(job.label, job.request.model, job.task, terms)
+                return await self._workers.place(job.label, job.request, terms)
         except TimeoutError:
             raise ParleyError(Code.UNAVAILABLE, f"No worker was available for {seconds:g} s.") from None
-        except ParleyError:
-            self._full_until[self._forget(job)] = time.monotonic() + REFUSAL_SECONDS
+        except ParleyError as error:
+            if error.failure.code == Code.OVERLOADED:
+                self._full_until[self._forget(job)] = time.monotonic() + REFUSAL_SECONDS
             raise
 
     def _count(self, job: Job) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from app.backend import Event, Work
-from engines.speech.types import Audio, CaughtUp, Credit, Final, Flush, Saved, SpeechInput, SpeechRequest
+from engines.speech.types import Audio, CaughtUp, Credit, End, Final, Flush, Saved, SpeechInput, SpeechRequest, Started
 from engines.text.types import Delta, Output, TextRequest
 
 
@@ -91,43 +91,53 @@ class SpeechJournal:
 
     def __init__(self, request: SpeechRequest) -> None:
         self._request = request
-        self._kept: deque[SpeechInput] = deque()
-        self._kept_from = self._sent = request.offset * request.bytes_per_sample
+        self._audio, self._kept_from = bytearray(), request.offset * request.bytes_per_sample
+        self._marks: deque[tuple[int, Flush | End]] = deque()  # not yet answered, each after this many bytes
+        self._live, self._last_start = True, -1.0
         self._uncredited = 0
         self._credited_twice = 0  # what the new worker will give for input that the old one had given credit for
 
     @property
     def outstanding(self) -> bool:
-        return bool(self._kept)
+        return bool(self._audio or self._marks)
 
     def sent(self, message: SpeechInput) -> None:
-        self._kept.append(message)
         self._uncredited += _cost(message)
-        self._sent += len(message.data) if isinstance(message, Audio) else 0
+        if isinstance(message, Audio):
+            self._audio += message.data
+            self._live = message.live
+        else:
+            self._marks.append((self._kept_from + len(self._audio), message))
 
     def heard(self, event: Event) -> Event | None:
         if isinstance(event, Final | Saved):
-            self._request = replace(self._request, resume=event.checkpoint)
-            self._forget_until(self._request.offset * self._request.bytes_per_sample)
+            self._request = request = replace(self._request, resume=event.checkpoint)
+            spent = min(max(0, request.offset * request.bytes_per_sample - self._kept_from), len(self._audio))
+            del self._audio[:spent]
+            self._kept_from += spent
+            if event.ended_by == "flush":
+                self._marks.popleft()
         elif isinstance(event, Credit):
             size, self._credited_twice = event.size - self._credited_twice, max(0, self._credited_twice - event.size)
             self._uncredited -= max(0, size)
             return Credit(size) if size > 0 else None
-        return None if isinstance(event, Saved | CaughtUp) else event
+        elif isinstance(event, Started):
+            repeated, self._last_start = event.start <= self._last_start, max(event.start, self._last_start)
+            return None if repeated else event
+        return None if isinstance(event, CaughtUp) else event
 
     def restart(self) -> tuple[Work, list[SpeechInput], list[Event]]:
-        again = sum(map(_cost, self._kept))
+        inputs: list[SpeechInput] = []
+        start = 0
+        for position, mark in [*self._marks, (self._kept_from + len(self._audio), None)]:
+            if data := bytes(self._audio[start : (start := max(0, position - self._kept_from))]):
+                inputs.append(Audio(data, self._live))
+            inputs += [mark] if mark else []
+        again = sum(map(_cost, inputs))
         owed, self._credited_twice = max(0, self._uncredited - again), max(0, again - self._uncredited)
         self._uncredited -= owed
-        request = replace(self._request, catch_up=self._sent if self._kept else None)
-        return request, list(self._kept), [Credit(owed)] if owed else []
-
-    def _forget_until(self, position: int) -> None:
-        while self._kept_from < position:
-            if isinstance(message := self._kept.popleft(), Audio):
-                if rest := message.data[position - self._kept_from :]:
-                    self._kept.appendleft(replace(message, data=rest))
-                self._kept_from += len(message.data) - len(rest)
+        request = replace(self._request, catch_up=self._kept_from + len(self._audio) if inputs else None)
+        return request, inputs, [Credit(owed)] if owed else []
 
 
 def _cost(message: SpeechInput) -> int:

@@ -5,6 +5,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from app.backend import Event, Lost, Work
+from engines.speech.types import Saved
 from engines.text.types import Output
 
 SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30, 120
@@ -21,6 +22,7 @@ class Metrics:
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that were hits in the prefix cache.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
         self.audio = self._counter("audio_seconds", "Audio received.")
+        self.wordless = self._counter("wordless_segments", "The detector heard speech, and the recogniser nothing.")
         self.endings = self._counter("endings", "Of admitted work: done, cancelled, or an error's code.", "kind")
         self.refusals = self._counter("refusals", "Work that was not admitted.", "code")
         self.failovers = self._counter("failovers", "Moves of work to another worker.", "cause")
@@ -37,6 +39,7 @@ class Metrics:
             self.refusals.labels(model, code)
         for kind in ("done", "internal", "unavailable"):
             self.endings.labels(model, kind)
+        self.wordless.labels(model)
         self.failovers.labels(model, Lost.DIED.name.lower())
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
@@ -55,6 +58,8 @@ class Meter:
         self._series: tuple[Histogram, Counter] | None = None
 
     def heard(self, event: Event) -> None:
+        if isinstance(event, Saved) and event.wordless:
+            self._metrics.wordless.labels(self._model).inc()
         if not isinstance(event, Output):
             return
         metrics, model, now = self._metrics, self._model, time.monotonic()

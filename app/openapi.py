@@ -23,10 +23,12 @@ def operation(
     reply: type[BaseModel],
     error: type[BaseModel],
     models: list[str] | None = None,
+    form: bool = False,
 ) -> dict[str, Any]:
     """Arguments for a route's decorator. With `models`, its path has one of those names."""
     schema = body.model_json_schema()
-    content = {"application/json": {"schema": _inlined(schema, schema.get("$defs", {})), "example": example}}
+    kind = "multipart/form-data" if form else "application/json"
+    content = {kind: {"schema": _inlined(schema, schema.get("$defs", {})), "example": example}}
     extra: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
     if models is not None:
         names = {"type": "string"} | ({"enum": models, "default": models[0]} if models else {})

@@ -6,17 +6,17 @@ from collections import deque
 from app.metrics import Metrics
 from engines.speech.types import SpeechRequest
 
-# A sender is live while it is no further ahead of the clock than this. One that resumes has some catching up to do.
-LIVE_PACE, LIVE_LEAD_SECONDS, RESUMED_LEAD_SECONDS = 1.25, 3.0, 60.0
+# A sender is live while it is no further ahead of the clock than this. After a stall it may catch up, within bounds.
+LIVE_PACE, LIVE_LEAD_SECONDS, CATCHING_UP_SECONDS = 1.25, 3.0, 60.0
 STAMP_SECONDS, MOST_STAMPS = 0.05, 600
 
 
 class Pace:
     def __init__(self, request: SpeechRequest, metrics: Metrics) -> None:
-        self.live = True
-        self._bytes_per_second, self._began = request.bytes_per_second, time.monotonic()
+        self.live, self._upload = not request.upload, request.upload
+        self._bytes_per_second, self._last = request.bytes_per_second, time.monotonic()
         self._seconds = request.offset / request.sample_rate
-        self._allowed = self._seconds + (RESUMED_LEAD_SECONDS if request.resume else LIVE_LEAD_SECONDS)
+        self._lead = CATCHING_UP_SECONDS if request.resume else LIVE_LEAD_SECONDS  # that is still allowed
         self._stamps: deque[tuple[float, float]] = deque(maxlen=MOST_STAMPS)  # this much audio was here at that time
         self._audio, self._delays = metrics.audio.labels(request.model), metrics.final.labels(request.model)
 
@@ -24,7 +24,8 @@ class Pace:
         now, seconds = time.monotonic(), size / self._bytes_per_second
         self._audio.inc(seconds)
         self._seconds += seconds
-        self.live = self._seconds <= self._allowed + LIVE_PACE * (now - self._began)
+        self._lead = min(self._lead + LIVE_PACE * (now - self._last), CATCHING_UP_SECONDS) - seconds
+        self.live, self._last = self._lead >= 0 and not self._upload, now
         if not self._stamps or self._seconds - self._stamps[-1][0] >= STAMP_SECONDS:
             self._stamps.append((self._seconds, now))
 

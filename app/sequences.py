@@ -26,7 +26,9 @@ from engines.speech.types import (
     Flush,
     Partial,
     Reached,
+    Saved,
     SpeechRequest,
+    Started,
 )
 from engines.types import Code, Failure, ParleyError
 
@@ -34,17 +36,24 @@ DISPLACE = Topic[Key, None]("displace", Key, type(None))
 DISPLACE_SECONDS = 1  # an ingress that takes longer to answer has probably gone, with the connection that it held
 MOST_WAITING_FLUSHES = 100_000
 
+Told = Started | Partial | Final | Saved | Reached | Done | Failure
+
 
 class Sequence:
-    def __init__(
-        self, request: SpeechRequest, job: Job, backlog: Backlog, pace: Pace, free_id: Callable[[Failure | None], None]
-    ) -> None:
-        self.request, self._job, self._backlog, self._pace, self._free_id = request, job, backlog, pace, free_id
-        self._credit = WINDOW_BYTES
-        self._received = self._forwarded = request.offset * request.bytes_per_sample
+    def __init__(self, job: Job, backlog: Backlog, metrics: Metrics, free_id: Callable[[Failure | None], None]) -> None:
+        self._job, self._backlog, self._metrics = job, backlog, metrics
+        self._free_id: Callable[[Failure | None], None] | None = free_id
         self._marks: deque[tuple[int, Flush | End]] = deque()  # each is due after this many bytes
         self._failure: Failure | None = None
+        self._moved_on = asyncio.Event()
         self.ended = False
+        self._begin()
+
+    def _begin(self) -> None:
+        assert isinstance(self._job.request, SpeechRequest)
+        self.request = request = self._job.request
+        self._pace, self._credit = Pace(request, self._metrics), WINDOW_BYTES
+        self._received = self._forwarded = request.offset * request.bytes_per_sample
 
     @property
     def lagging(self) -> bool:
@@ -57,6 +66,26 @@ class Sequence:
         unread = WINDOW_BYTES - self._credit if self.lagging else 0
         return (len(self._backlog) + unread) / self.request.bytes_per_second
 
+    async def admit(self) -> None:
+        """Raises ParleyError if it is refused. Audio may be fed meanwhile."""
+        try:
+            await self._job.admit()
+        except ParleyError as error:
+            self.close(error.failure)
+            raise
+
+    async def room(self) -> None:
+        """For a sender that can wait, until nothing waits on disk."""
+        while self._backlog:
+            self._moved_on.clear()
+            await self._moved_on.wait()
+
+    def reformat(self, request: SpeechRequest) -> None:
+        """Before any audio."""
+        if not self.ended:
+            self._job.replace_request(request)
+            self._begin()
+
     def feed(self, data: bytes) -> None:
         if self.ended:
             return
@@ -67,7 +96,7 @@ class Sequence:
             self._forward(now)
         if data:
             try:
-                self._backlog.push(data)
+                self._backlog.push(data, reserved=self._pace.live)
             except ParleyError as error:
                 self._abandon_backlog(error.failure)
 
@@ -78,20 +107,26 @@ class Sequence:
             self._marks.append((self._received, Flush()))
             self._pump()
 
+    def let_go(self, cause: Failure | None) -> None:
+        """Free its ID, which happens as soon as its end has arrived."""
+        if self._free_id:
+            self._free_id(cause)
+        self._free_id = None
+
     def end(self, failure: Failure | None = None) -> None:
         """With a failure, the audio so far still gets its finals, and the failure then stands in for `Done`."""
         if not self.ended:
             self.ended, self._failure = True, failure
-            self._free_id(failure)
+            self.let_go(failure)
             self._marks.append((self._received, End()))
             self._pump()
 
-    async def receive(self) -> Partial | Final | Reached | Done | Failure:
+    async def receive(self) -> Told:
         """Credit is taken up only here, so a client that stops reading stalls itself and nobody else."""
         while isinstance(event := await self._job.receive(), Credit):
             self._credit += event.size
             self._pump()
-        assert isinstance(event, Partial | Final | Reached | Done | Failure)
+        assert isinstance(event, Told)
         if isinstance(event, Final):
             self._pace.finalised(event.end)
         elif isinstance(event, Done | Failure):
@@ -104,9 +139,9 @@ class Sequence:
         self.close(failure)
 
     def close(self, cause: Failure | None = None) -> None:
-        if not self.ended:
-            self.ended = True
-            self._free_id(cause)
+        self.ended = True
+        self.let_go(cause)
+        self._moved_on.set()
         self._marks.clear()
         self._backlog.clear()
         self._credit = WINDOW_BYTES
@@ -122,6 +157,7 @@ class Sequence:
         self.end(Failure(failure.code, f"{failure.message} The first {seconds:.2f} s were transcribed."))
 
     def _pump(self) -> None:
+        self._moved_on.set()
         while self._credit >= Flush.COST:
             if self._marks and self._marks[0][0] == self._forwarded:
                 self._credit -= Flush.COST
@@ -145,7 +181,7 @@ class Sequences:
     def __init__(self, settings: Settings, jobs: Jobs, directory: Directory, metrics: Metrics) -> None:
         self._jobs, self._directory, self._metrics = jobs, directory, metrics
         self._models = set(settings.names("transcribe").values())
-        self._disk = Disk(int(settings.limits.backlog_mb * 2**20), int(settings.limits.total_backlog_mb * 2**20))
+        self.disk = Disk(int(settings.limits.backlog_mb * 2**20), int(settings.limits.total_backlog_mb * 2**20))
         self._held: dict[Key, Sequence] = {}
         self._all = WeakSet[Sequence]()  # also those whose end has arrived
         directory.answer(DISPLACE, self._displace)
@@ -153,28 +189,40 @@ class Sequences:
     def holds(self, key: Key) -> bool:
         return key in self._held
 
+    def backlog(self) -> Backlog:
+        return Backlog(self.disk)
+
     async def open(self, request: SpeechRequest) -> Sequence:
-        """It must be closed."""
+        """Held and admitted. It must be closed."""
+        sequence = await self.hold(request)
+        try:
+            await sequence.admit()
+        except BaseException:
+            sequence.close()
+            raise
+        return sequence
+
+    async def hold(self, request: SpeechRequest, displacing: bool = False) -> Sequence:
+        """Takes its correlation ID. It must be closed."""
         key = Key(request.tenant, request.model, request.correlation_id)
-        if request.resume:
+        if displacing:
             await self._displace_anywhere(key)
         if key in self._held:
             raise in_use(key)
-        job, pace = self._jobs.new(request), Pace(request, self._metrics)
-        self._held[key] = sequence = Sequence(request, job, Backlog(self._disk), pace, partial(self._free, key))
+        sequence = Sequence(self._jobs.new(request), self.backlog(), self._metrics, partial(self._free, key))
+        self._held[key] = sequence
         self._all.add(sequence)
         try:
-            if not await self._directory.claim(key, by_force=request.resume is not None):
+            if not await self._directory.claim(key, by_force=displacing):
                 raise in_use(key)
-            if key not in self._held:  # it was ended while the claim was on its way
-                self._directory.release(key)
-            await job.admit()
         except ParleyError as error:
             sequence.abort(error.failure)
             raise
         except BaseException:
             sequence.close()
             raise
+        if key not in self._held:  # it was ended while the claim was on its way
+            self._directory.release(key)
         return sequence
 
     def end_all(self, failure: Failure) -> None:

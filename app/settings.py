@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from app.options import MOST_CHOICES, OptionFields, TritonFields, invalid
+from app.speech_options import Language, Rate, SpeechOptions
 from app.validation import did_you_mean, explain, shown, spellings
 from engines.types import Code, ModelSpec, ParleyError, SetupError, SpeechModelSpec, Task, TextModelSpec
 
@@ -163,6 +164,9 @@ class Limits(Section):
     total_body_mb: PositiveFloat = 512
     frame_mb: Annotated[float, Field(gt=0, le=16)] = 8  # uvicorn closes the socket on a larger one
     idle_seconds: PositiveFloat = 60
+    file_mb: PositiveFloat = 2048
+    file_hours: PositiveFloat = 12
+    decoders: PositiveInt = 512
     backlog_mb: PositiveFloat = 1024
     total_backlog_mb: PositiveFloat = 8192
 
@@ -226,10 +230,11 @@ class TextModel(Model):
         return TextModelSpec(name=name, **self.model_dump(include=set(TextModelSpec.__dataclass_fields__)))
 
 
-class SpeechModel(Model):
+class SpeechModel(Model, SpeechOptions):
     task: Literal["transcribe"]
+    languages: list[Language] = []
     # For Triton's sequences.
-    sample_rate: Annotated[int, Field(ge=8000, le=48000)] = 16000
+    sample_rate: Rate = 16000
     chunk_samples: Annotated[int, Field(ge=1, le=1 << 20)] = 8160
     idle_seconds: PositiveFloat | None = None
     words: str | None = None
@@ -336,4 +341,9 @@ class Settings(Section):
     def text_model(self, asked: str) -> tuple[str, TextModel]:
         model = self.model(name := self.find(asked, "generate"))
         assert isinstance(model, TextModel)
+        return name, model
+
+    def speech_model(self, asked: str) -> tuple[str, SpeechModel]:
+        model = self.model(name := self.find(asked, "transcribe"))
+        assert isinstance(model, SpeechModel)
         return name, model

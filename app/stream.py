@@ -1,141 +1,102 @@
 """Parley's speech websocket."""
 
-import asyncio
-import contextlib
 import uuid
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
-import msgspec
-import pydantic_core
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, WebSocket
+from pydantic import Field
 
 from app import checkpoints
+from app.channels import Channels, Checkpoints, offset_of
 from app.gate import tenant
-from app.sequences import Sequence, Sequences
-from app.settings import Limits, Settings
-from app.validation import parse, refuse_near_misses, shown
-from engines.speech.types import Done, Encoding, Final, SpeechRequest
-from engines.types import Code, Failure, ParleyError
+from app.options import invalid
+from app.sequences import Told
+from app.settings import Settings
+from app.sockets import Control, Messages, Opening, Sockets
+from app.speech_options import Channel, Rate, SpeechOptions
+from app.validation import parse, refuse_near_misses
+from engines.speech.types import Done, Encoding, Final, Partial, Started
+from engines.types import Failure
 
 LONGEST_ID = 256
-LONGEST_CONTROL = 4096
 WORD_FIELDS = "word", "start", "end", "confidence"
 
 
-class Query(BaseModel):
+class Query(SpeechOptions):
     correlation_id: Annotated[str, Field(max_length=LONGEST_ID)]
-    sample_rate: Annotated[int, Field(ge=8000, le=48000)] = 16000
+    sample_rate: Rate = 16000
     encoding: Encoding = "pcm_s16le"
-    channels: Annotated[int, Field(ge=1, le=8)] = 1
+    channels: Channel = 1
+    multichannel: bool = False
     partials: bool = True
+    speech_events: bool = False
     endpointing_ms: Annotated[int, Field(ge=0, le=20000)] = 500
-    language: str | None = None
     resume: str | None = None
 
 
-def routes(settings: Settings, sequences: Sequences) -> APIRouter:
+def routes(settings: Settings, sockets: Sockets) -> APIRouter:
     router = APIRouter()
 
     @router.websocket("/v2/models/{model:path}/stream")
     async def stream(websocket: WebSocket, model: str) -> None:
-        given = {key: value for key, value in websocket.query_params.items() if value}
-        given.setdefault("correlation_id", uuid.uuid4().hex)
-        connection = _Connection(websocket, given["correlation_id"][:LONGEST_ID], settings.limits)
-        with contextlib.suppress(WebSocketDisconnect):
-            await websocket.accept()
-            try:
-                request = _request(settings.find(model, "transcribe"), given, tenant(websocket))
-                with contextlib.closing(await sequences.open(request)) as sequence:
-                    await connection.converse(sequence)
-            except ParleyError as error:
-                await connection.send("error", error.failure)
-            await websocket.close()
+        await sockets.attend(websocket, _Dialect(settings, websocket, model))
 
     return router
 
 
-def _request(model: str, given: dict[str, str], tenant: str) -> SpeechRequest:
-    refuse_near_misses(given, Query.model_fields)
-    query = parse(Query, given)
-    resume = checkpoints.read(query.resume) if query.resume else None
-    return SpeechRequest(model=model, tenant=tenant, resume=resume, **query.model_dump(exclude={"language", "resume"}))
+class _Dialect:
+    controls: ClassVar[Mapping[str, Control]] = {"flush": "flush", "end": "end", "keepalive": "keepalive"}
 
+    def __init__(self, settings: Settings, websocket: WebSocket, model: str) -> None:
+        self._settings, self._model, self._tenant = settings, model, tenant(websocket)
+        self._given: dict[str, Any] = {key: value for key, value in websocket.query_params.items() if value}
+        self._given["hotwords"] = websocket.query_params.getlist("hotwords")
+        self._id = self._given.setdefault("correlation_id", uuid.uuid4().hex)[:LONGEST_ID]
+        self._finals: list[tuple[float, str]] = []
 
-class _Connection:
-    def __init__(self, websocket: WebSocket, correlation_id: str, limits: Limits) -> None:
-        self._websocket, self._correlation_id, self._limits = websocket, correlation_id, limits
+    def opening(self) -> Opening:
+        name, model = self._settings.speech_model(self._model)
+        refuse_near_misses(self._given, Query.model_fields)
+        query = parse(Query, self._given)
+        count = query.channels if query.multichannel else 1
+        saved: Checkpoints = checkpoints.read(query.resume) if query.resume else [None] * count
+        if len(saved) != count:
+            raise invalid(
+                f"resume: the checkpoint is of {len(saved)} separate channel(s), and this stream has {count}."
+            )
+        own = query.model_dump(exclude={*SpeechOptions.model_fields, "multichannel", "resume"})
+        return Opening(query.request(name, model, tenant=self._tenant, **own), saved)
 
-    async def send(self, kind: str, fields: Any) -> None:
-        message = {"type": kind, "correlation_id": self._correlation_id, **msgspec.to_builtins(fields)}
-        await self._websocket.send_text(msgspec.json.encode(message).decode())
+    def greet(self, channels: Channels) -> Messages:
+        self._channels = channels
+        yield self._message("ready", offset=channels.offset)
 
-    async def converse(self, sequence: Sequence) -> None:
-        """Returns after the ending; raises WebSocketDisconnect if the client leaves first."""
-        await self.send("ready", {"offset": sequence.request.offset})
-        tasks = [asyncio.create_task(self._listen(sequence)), asyncio.create_task(self._speak(sequence))]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*done)
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _speak(self, sequence: Sequence) -> None:
-        finals = []
-        while not isinstance(event := await sequence.receive(), Done | Failure):
-            if isinstance(event, Final):
-                finals.append(event.text)
-                await self.send("final", _describe(event, sequence.request.sample_rate))
-            else:
-                await self.send("partial", event)
+    def tell(self, channel: int, event: Told) -> Messages:
         if isinstance(event, Failure):
-            await self.send("error", event)
-        else:
-            await self.send("done", {"text": " ".join(finals), "duration": event.duration})
+            yield self._message("error", code=event.code, message=event.message)
+            return
+        where = {"channel": channel} if len(self._channels) > 1 else {}
+        if isinstance(event, Done):
+            finals = sorted(self._finals) if where else self._finals
+            yield self._message("done", text=" ".join(text for _, text in finals), duration=event.duration)
+        elif isinstance(event, Started):
+            yield self._message("speech_started", start=event.start, **where)
+        elif isinstance(event, Partial):
+            yield self._message("partial", segment=event.segment, text=event.text, **where)
+        elif isinstance(event, Final):
+            self._finals.append((event.start, event.text))
+            yield self._message(
+                "final",
+                **{name: getattr(event, name) for name in ("segment", "text", "start", "end")},
+                words=[{name: getattr(word, name) for name in WORD_FIELDS} for word in event.words],
+                checkpoint=checkpoints.write(self._channels.checkpoints),
+                offset=offset_of(self._channels.checkpoints, self._channels.request.sample_rate),
+                **where,
+            )
 
-    async def _listen(self, sequence: Sequence) -> None:
-        idle, most, lagged = self._limits.idle_seconds, self._limits.frame_mb, False
-        while True:
-            try:
-                async with asyncio.timeout(idle):
-                    message = await self._websocket.receive()
-            except TimeoutError:
-                # After a lag the client gets one whole period again, from when we caught up at the earliest.
-                if not sequence.lagging and not lagged:
-                    sequence.end(Failure(Code.IDLE_TIMEOUT, f"Nothing arrived for {idle:g} s."))
-                lagged = sequence.lagging
-                continue
-            if message["type"] == "websocket.disconnect":
-                raise WebSocketDisconnect
-            if (audio := message.get("bytes")) is None:
-                _obey(message["text"], sequence)
-            elif len(audio) > most * 2**20:
-                sequence.end(
-                    Failure(Code.TOO_LARGE, f"A frame of {len(audio)} bytes is over the limit of {most:g} MiB.")
-                )
-            else:
-                sequence.feed(audio)
+    def close_code(self, ending: Done | Failure) -> int:
+        return 1000
 
-
-def _describe(final: Final, sample_rate: int) -> dict[str, Any]:
-    return {name: getattr(final, name) for name in ("segment", "text", "start", "end")} | {
-        "words": [{name: getattr(word, name) for name in WORD_FIELDS} for word in final.words],
-        "checkpoint": checkpoints.write(final.checkpoint),
-        "offset": final.checkpoint.offset(sample_rate),
-    }
-
-
-def _obey(text: str, sequence: Sequence) -> None:
-    kind = None
-    if len(text) <= LONGEST_CONTROL:
-        with contextlib.suppress(ValueError):
-            control = pydantic_core.from_json(text)
-            kind = control.get("type") if isinstance(control, dict) else None
-    if kind == "flush":
-        sequence.flush()
-    elif kind == "end":
-        sequence.end()
-    else:
-        expected = 'Text frames are {"type": "flush"} or {"type": "end"}, and audio goes in binary frames.'
-        sequence.end(Failure(Code.INVALID_REQUEST, f"Unknown control message {shown(text)}. {expected}"))
+    def _message(self, kind: str, **fields: Any) -> dict[str, Any]:
+        return {"type": kind, "correlation_id": self._id, **fields}

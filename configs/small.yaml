@@ -36,5 +36,5 @@ applications:
         asr:
           task: transcribe
           source: facebook/wav2vec2-base-960h
-          aliases: [kaldi_online]
+          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1]
           quantization: auto

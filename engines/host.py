@@ -114,7 +114,8 @@ class Host:
             if isinstance(spec, TextModelSpec):
                 with devices.keeping_reserve(self.device):
                     return load_text_engine(spec, folder, self.device, use_kernels, self.compute, self._emit)
-            return load_speech_engine(folder, self.device, use_kernels, self.compute, self._emit)
+            assert isinstance(spec, SpeechModelSpec)
+            return load_speech_engine(spec, folder, self.device, use_kernels, self.compute, self._emit)
 
     def _start_kernels(self, spec: ModelSpec) -> bool:
         if not spec.kernels:

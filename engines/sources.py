@@ -17,13 +17,14 @@ from engines.types import ModelSpec, SetupError, SpeechModelSpec, TextModelSpec,
 
 logger = logging.getLogger("parley")
 
-RECOGNISERS = ("parakeet_tdt", "parakeet_ctc", "wav2vec2")
+RECOGNISERS = ("parakeet_tdt", "parakeet_ctc", "wav2vec2", "whisper")
 TESTED_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "facebook/wav2vec2-base-960h",
     "nvidia/parakeet-ctc-0.6b",
     "nvidia/parakeet-tdt-0.6b-v3",
+    "openai/whisper-base",
 )
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _COPIES = ["*/*", "consolidated*", "tekken.json"]  # the same model again, in other formats

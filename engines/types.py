@@ -104,7 +104,8 @@ class TextModelSpec(ModelSpec):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SpeechModelSpec(ModelSpec):
-    pass
+    language: str | None = None
+    languages: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

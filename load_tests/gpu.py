@@ -15,6 +15,7 @@ from engines.compute import Urgency, finish
 from engines.devices import half_precision
 from engines.speech.audio import RATE
 from engines.speech.mel import LogMel
+from engines.speech.recogniser import Hints
 from engines.text.batcher import Batcher
 from engines.text.blocks import BlockPool, blocks_for
 from engines.text.plan import Planner
@@ -79,7 +80,9 @@ def speech(model: Any, count: int) -> tuple[float, float]:
         ).sequences.cpu()
 
     seconds = count * CLIP_SECONDS
-    return seconds / fastest(lambda: finish(ours.transcribe(clips))), seconds / fastest(generate)
+    return seconds / fastest(lambda: finish(ours.transcribe(clips, [Hints()] * len(clips)))), seconds / fastest(
+        generate
+    )
 
 
 def main() -> None:

@@ -24,7 +24,11 @@ class Load:
         self.refusals: list[float] = []
 
     async def ask(self) -> None:
-        body = {"text_input": f"Story {next(self._numbers)}:", "max_tokens": random.randint(48, 144), "ignore_eos": True}
+        body = {
+            "text_input": f"Story {next(self._numbers)}:",
+            "max_tokens": random.randint(48, 144),
+            "ignore_eos": True,
+        }
         began = time.perf_counter()
         async with self._session.post("/v2/models/llm/generate", json=body) as reply:
             await reply.read()

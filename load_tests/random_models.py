@@ -67,7 +67,12 @@ def recogniser(model: Any, batched: bool = True) -> TorchRecogniser:
 
 def save_tiny_recogniser(folder: Path) -> Path:
     """Parakeet CTC in miniature, for loads that a real model would need days for. It says a few words a second."""
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    shape: dict[str, float] = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
     shape |= {"num_key_value_heads": 1, "subsampling_conv_channels": 16, "num_mel_bins": 32, "initializer_range": 0.2}
     torch.manual_seed(0)
     model = transformers.ParakeetForCTC(

@@ -119,12 +119,12 @@ async def stream(
         return await listening
 
 
-async def transcribe(url: str, recordings: list[Recording], model: str = "asr", at_once: int = 8) -> list[Transcript]:
+async def transcribe(url: str, recordings: list[Recording], model: str = "asr", at_once: int = 8, **query: Any) -> list[Transcript]:
     """Flat out."""
     turns = asyncio.Semaphore(at_once)
 
     async def one(recording: Recording) -> Transcript:
         async with turns:
-            return await stream(url, [*recording.frames(0.5), END], model, sample_rate=recording.rate)
+            return await stream(url, [*recording.frames(0.5), END], model, sample_rate=recording.rate, **query)
 
     return await asyncio.gather(*map(one, recordings))

@@ -1,9 +1,7 @@
 """The inputs and outputs of Kaldi's `kaldi_online`."""
 
 import asyncio
-import functools
 import re
-import unicodedata
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +14,7 @@ from app.triton.signatures import KALDI_OUTPUTS
 from app.triton.symbols import Symbols
 from app.triton.tensors import LONGEST_ID, Inference
 from app.validation import shown
+from app.words import bare
 from engines.speech.types import LOUDEST, Rival, Word
 
 FULL_SCALE = 32768  # Kaldi's floats have the range of 16-bit samples
@@ -65,21 +64,6 @@ def _audio(inference: Inference, most: int) -> bytes:
     if len(bad := np.flatnonzero(~(np.abs(samples) <= LOUDEST * FULL_SCALE))):
         raise invalid(f"WAV_DATA: sample {bad[0]} is {samples[bad[0]]:g}; samples are numbers within ±{FULL_SCALE}.")
     return (samples / np.float32(FULL_SCALE)).tobytes()
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def bare(word: str) -> str:
-    """Lower case and without punctuation, but for what joins the parts of a word or a number. It may be empty."""
-
-    def keep(match: re.Match[str]) -> str:
-        mark, before, after = match[0], word[: match.start()][-1:], word[match.end() :][:1]
-        if unicodedata.category(mark)[0] in "MS" or (mark == "%" and before.isdigit()):
-            return mark
-        joins = (mark in "'-" and before.isalnum() and after.isalnum()) or (before.isdigit() and after.isdigit())
-        return mark if joins and not mark.isspace() else ""
-
-    word = word.lower().replace("’", "'")
-    return re.sub(r"[\W_]", keep, word)
 
 
 def bare_words(words: list[Word]) -> list[Word]:

@@ -85,7 +85,9 @@ def _rows(inputs: Tensors) -> list[dict[str, Any]]:
     count = heights.get("input_ids", heights.get("text_input", 1))
     if not 1 <= count <= MOST_ROWS:
         raise invalid(f"A batch has from 1 to {MOST_ROWS} rows, not {count}.")
-    if (size := sum(tensor.size * count // heights[name] for name, tensor in inputs.items() if tensor.size)) > MOST_VALUES:
+    if (
+        size := sum(tensor.size * count // heights[name] for name, tensor in inputs.items() if tensor.size)
+    ) > MOST_VALUES:
         raise invalid(f"The batch's rows have {size:,} values in all, and the limit is {MOST_VALUES:,}.")
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for name, tensor in inputs.items():

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
 
 from app.sequences import Sequence
-from app.triton.kaldi import Chunk, bare, bare_words
+from app.triton.kaldi import Chunk, bare_words
 from app.validation import shown
+from app.words import bare
 from engines.speech.types import Done, Final, Partial, Reached, Word
 from engines.types import Code, Failure, ParleyError
 

@@ -6,11 +6,11 @@ from weakref import WeakValueDictionary
 from app.backend import Directory, Key, Topic
 from app.sequences import Sequences, in_use
 from app.settings import Settings, SpeechModel
+from app.speech_options import SpeechOptions
 from app.triton.kaldi import Chunk, final_outputs
 from app.triton.symbols import Lexicon, Symbols
 from app.triton.utterance import Connection, Utterance
 from app.validation import shown
-from engines.speech.types import SpeechRequest
 from engines.types import Code, Failure, ParleyError
 
 Outputs = dict[str, bytes]
@@ -59,9 +59,10 @@ class Utterances:
 
     async def _start(self, key: Key, chunk: Chunk, connection: Connection | None) -> Utterance:
         model = self._models[key.model]
-        request = SpeechRequest(
+        request = SpeechOptions().request(
+            key.model,
+            model,
             tenant=key.tenant,
-            model=key.model,
             correlation_id=key.id,
             sample_rate=model.sample_rate,
             encoding="pcm_f32le",

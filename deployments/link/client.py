@@ -7,6 +7,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Protocol
 
 from websockets.asyncio.client import connect
@@ -25,7 +26,7 @@ from deployments.link.wire import (
     Wire,
 )
 from engines.interface import is_ending
-from engines.speech.types import SpeechInput
+from engines.speech.types import SpeechInput, SpeechRequest
 from engines.types import Code, Failure, ParleyError, Task, WorkerStatus
 
 logger = logging.getLogger("parley")
@@ -118,14 +119,18 @@ class LinkedWorkers:
         self._given_up: deque[str] = deque(maxlen=64)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def place(self, label: str, model: str, task: Task, terms: Terms) -> _Attempt:
+    async def place(self, label: str, request: Work, terms: Terms) -> _Attempt:
+        task: Task = "transcribe" if isinstance(request, SpeechRequest) else "generate"
+        wish = Ask(label, request.model, task, terms, request.language if isinstance(request, SpeechRequest) else None)
         refusals: dict[str, Failure] = {}
         pause = SHORTEST_RETRY_SECONDS
         while True:
-            ask = Ask(f"{label}#{secrets.token_hex(6)}", model, task, terms, (*refusals,), (*self._given_up,))
-            answer = await self._ask(ask)
+            job = f"{label}#{secrets.token_hex(6)}"
+            answer = await self._ask(replace(wish, job=job, refused_by=(*refusals,), given_up=(*self._given_up,)))
             if isinstance(answer, _Attempt):
                 return answer
+            if answer and answer.failure.code == Code.UNSUPPORTED:
+                raise ParleyError(answer.failure.code, answer.failure.message)
             if answer and answer.worker not in refusals:
                 refusals[answer.worker] = answer.failure
                 continue

@@ -109,6 +109,9 @@ class LinkServer:
     def _admit(self, ask: Ask) -> _Lease | Failure:
         if self._draining or ask.model not in self._host.check_health():
             return NOT_NOW
+        if ask.language and ask.language not in (known := self._host.speech(ask.model).languages):
+            problem = f"language: {ask.model} does not know {ask.language!r}. It knows {', '.join(sorted(known))}."
+            return Failure(Code.UNSUPPORTED, problem)
         if ask.terms is Terms.NEW and self._counts[ask.task] >= self._limits.jobs(ask.task):
             return full(ask.task, self._limits.jobs(ask.task)).failure
         lease = _Lease(ask)

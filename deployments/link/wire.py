@@ -32,6 +32,7 @@ class Ask:
     model: str
     task: Task
     terms: Terms
+    language: str | None = None
     refused_by: tuple[str, ...] = ()
     given_up: tuple[str, ...] = ()
 

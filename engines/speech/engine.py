@@ -1,4 +1,4 @@
-"""Runs all speech sequences of one model: live finals first, then partials, then audio that was sent ahead of time."""
+"""Runs all speech sequences of one model: live finals, those that a pause foretells, partials, and then uploads."""
 
 import time
 from collections import deque
@@ -11,9 +11,9 @@ import numpy as np
 from engines.compute import ComputeThread, Pass, Urgency, isolating
 from engines.interface import Emit, Event, is_ending
 from engines.speech.detector import NOTHING_SCORED, Detector, Scored
-from engines.speech.recogniser import Recogniser
+from engines.speech.recogniser import Heard, Hints, Recogniser
 from engines.speech.stream import Clip, Stream
-from engines.speech.types import Audio, SpeechInput, SpeechRequest, Word
+from engines.speech.types import RATE, Audio, SpeechInput, SpeechRequest
 from engines.types import Load, report
 
 STREAMS_PER_READ = 32
@@ -30,12 +30,23 @@ class Lane:
     streams: dict[Stream, None] = field(default_factory=dict)  # waiting for a turn, longest first
     segments: deque[Clip] = field(default_factory=deque)
     work: Pass[None] | None = None
+    batch: list[Clip] = field(default_factory=list)  # what that is recognising
     rests_until: float = 0.0
     spent: float = 0.0
 
     @property
     def ready(self) -> bool:
         return bool(self.work or self.segments or (self.streams and time.monotonic() >= self.rests_until))
+
+    @property
+    def seconds(self) -> float:
+        return sum(clip.seconds for clip in self.segments)
+
+    def next_segments(self, seconds: float) -> list[Clip]:
+        clips: list[Clip] = []
+        while self.segments and sum(clip.seconds for clip in clips) < seconds:
+            clips.append(self.segments.popleft())
+        return clips
 
     def next_stream(self) -> Stream:
         stream = next(iter(self.streams))
@@ -47,24 +58,24 @@ class SpeechEngine:
     ready = True
 
     def __init__(self, recogniser: Recogniser, detector: Detector, compute: ComputeThread, emit: Emit) -> None:
-        self.path = recogniser.path
+        self.path, self.languages = recogniser.path, recogniser.languages
         self._recogniser, self._detector, self._compute, self._emit = recogniser, detector, compute, emit
         self._inbox: deque[tuple[str, SpeechRequest | SpeechInput | None]] = deque()  # None cancels
         self._streams: dict[str, Stream] = {}
         self._live = Lane(Urgency.DEADLINE, self._finals_turn)
+        self._early = Lane(Urgency.DEADLINE, self._early_turn)
         self._partials = Lane(Urgency.DEADLINE, self._partials_turn)
         self._bulk = Lane(Urgency.PATIENT, self._finals_turn)
-        self._lanes = self._live, self._partials, self._bulk
+        self._lanes = self._live, self._early, self._partials, self._bulk
         self._lane_of: dict[Stream, Lane] = {}
         self._events: list[tuple[str, Event]] = []
-        self._batch = 0
         compute.add(self)
 
     # Called from the event loop.
 
     @property
     def load(self) -> Load:
-        return Load(self._batch)
+        return Load(sum(len(lane.batch) for lane in self._lanes))
 
     def start(self, job: str, request: SpeechRequest) -> None:
         self._post(job, request)
@@ -90,7 +101,8 @@ class SpeechEngine:
         return next((lane.urgency for lane in self._lanes if lane.ready), Urgency.IDLE)
 
     def advance(self) -> None:
-        lane, began = next(lane for lane in self._lanes if lane.ready), time.monotonic()
+        confirmed = any(map(_is_confirmed, (*self._early.batch, *self._early.segments)))
+        lane, began = self._early if confirmed else next(lane for lane in self._lanes if lane.ready), time.monotonic()
         lane.work = lane.work or lane.turn(lane)
         try:
             next(lane.work)
@@ -103,7 +115,8 @@ class SpeechEngine:
 
     def _deliver(self, job: str, message: SpeechRequest | SpeechInput | None) -> None:
         if isinstance(message, SpeechRequest):
-            self._streams[job] = started = Stream(job, message)
+            context = int(self._recogniser.context_seconds * RATE)
+            self._streams[job] = started = Stream(job, message, self._recogniser.detects_language, context)
             self._lane_of[started] = self._live
         elif stream := self._streams.get(job):
             if message is None:
@@ -113,40 +126,41 @@ class SpeechEngine:
                 self._lane_of[stream].streams.pop(stream, None)
                 self._lane_of[stream] = self._live if message.live else self._bulk
             stream.receive(message)
-            self._queue(stream)
+            if stream.tape.inputs:
+                self._lane_of[stream].streams[stream] = None
 
     def _queue(self, stream: Stream) -> None:
-        if stream.inputs:
-            self._lane_of[stream].streams[stream] = None
+        lane = self._lane_of[stream]
+        if stream.tape.inputs:
+            lane.streams[stream] = None
+        elif lane is self._live and self._early.seconds < self._recogniser.pass_seconds and (clip := stream.foresee()):
+            self._early.segments.append(clip)
         elif stream.wants_partial:
             self._partials.streams[stream] = None
 
     def _finals_turn(self, lane: Lane) -> Pass[None]:
         # Audio is read only while less than a pass is waiting. The rest stays with its sender, which bounds memory.
         for _ in range(READS_PER_PASS):
-            if not lane.streams or sum(clip.seconds for clip in lane.segments) >= self._recogniser.pass_seconds:
+            if not lane.streams or lane.seconds >= self._recogniser.pass_seconds:
                 break
             self._read(lane)
             if lane.streams:
                 yield
-        clips: list[Clip] = []
-        while lane.segments and sum(clip.seconds for clip in clips) < self._recogniser.pass_seconds:
-            clips.append(lane.segments.popleft())
-        yield from self._recognise(clips, lambda clip: self._report(clip.stream))
+        yield from self._recognise(lane, lane.next_segments(self._recogniser.pass_seconds))
+
+    def _early_turn(self, lane: Lane) -> Pass[None]:
+        """Starts on a final while its pause is still being waited out. Meanwhile it serves as a partial."""
+        lane.segments = deque(sorted((clip for clip in lane.segments if clip.wanted), key=_is_confirmed, reverse=True))
+        yield from self._recognise(lane, lane.next_segments(self._recogniser.pass_seconds), show=True)
 
     def _partials_turn(self, lane: Lane) -> Pass[None]:
         windows: list[Clip] = []
         while lane.streams and sum(window.seconds for window in windows) < self._recogniser.pass_seconds:
             if (stream := lane.next_stream()).wants_partial:
-                windows.append(stream.partial_window())
-
-        def show(window: Clip) -> None:
-            if partial := window.stream.partial(window):
-                self._events.append((window.stream.job, partial))
-            self._report(window.stream)
-
+                with self._containing(stream):
+                    windows.append(stream.partial_window())
         lane.spent = 0.0
-        yield from self._recognise(windows, show)
+        yield from self._recognise(lane, windows, show=True)
         lane.rests_until = time.monotonic() + lane.spent * (1 / PARTIALS_SHARE - 1)
 
     def _read(self, lane: Lane) -> None:
@@ -162,7 +176,7 @@ class SpeechEngine:
         for stream in frames:
             if not stream.dropped:
                 with self._containing(stream):
-                    lane.segments += stream.segment(scores.get(stream, NOTHING_SCORED))
+                    stream.segment(scores.get(stream, NOTHING_SCORED))
                     self._report(stream)
 
     @contextmanager
@@ -173,22 +187,26 @@ class SpeechEngine:
             for stream in streams:
                 self._fail(stream, error)
 
-    def _recognise(self, clips: list[Clip], deliver: Callable[[Clip], None]) -> Pass[None]:
-        def succeeded(batch: list[Clip], results: list[list[Word]]) -> None:
-            for clip, words in zip(batch, results, strict=True):
-                if not clip.stream.dropped:
-                    with self._containing(clip.stream):
-                        clip.heard(words)
-                        deliver(clip)
+    def _recognise(self, lane: Lane, clips: list[Clip], show: bool = False) -> Pass[None]:
+        def succeeded(batch: list[Clip], results: list[Heard]) -> None:
+            for clip, heard in zip(batch, results, strict=True):
+                if clip.wanted:
+                    with self._containing(stream := clip.stream):
+                        clip.hear(heard)
+                        if show and (partial := stream.partial(clip)):
+                            self._events.append((stream.job, partial))
+                        self._report(stream)
 
-        def compute(batch: list[Clip]) -> Pass[list[list[Word]]]:
-            with_rivals = {number for number, clip in enumerate(batch) if clip.with_rivals}
-            return self._recogniser.transcribe([clip.samples for clip in batch], with_rivals)
+        def compute(batch: list[Clip]) -> Pass[list[Heard]]:
+            return self._recogniser.transcribe([clip.samples for clip in batch], [c.hints or Hints() for c in batch])
 
-        if wanted := [clip for clip in clips if not clip.stream.dropped]:
-            self._batch += len(wanted)
-            yield from isolating(wanted, compute, succeeded, lambda clip, error: self._fail(clip.stream, error))
-            self._batch -= len(wanted)
+        if wanted := [clip for clip in clips if clip.wanted]:
+            lane.batch = wanted
+            for _ in isolating(wanted, compute, succeeded, lambda clip, error: self._fail(clip.stream, error)):
+                yield
+                if not any(clip.wanted for clip in wanted):
+                    break
+            lane.batch = []
 
     def _report(self, stream: Stream) -> None:
         events = stream.events()
@@ -196,6 +214,7 @@ class SpeechEngine:
         if events and is_ending(events[-1]):
             self._drop(stream)
         else:
+            self._lane_of[stream].segments += stream.due()
             self._queue(stream)
 
     def _fail(self, stream: Stream, error: Exception) -> None:
@@ -208,3 +227,8 @@ class SpeechEngine:
         del self._streams[stream.job], self._lane_of[stream]
         for lane in self._lanes:
             lane.streams.pop(stream, None)
+
+
+def _is_confirmed(early: Clip) -> bool:
+    """Its pause has lasted, so a client is waiting for it now."""
+    return early.wanted and early is not early.stream.early

@@ -8,28 +8,37 @@ import numpy as np
 import torch
 import transformers
 
+from engines import sources
 from engines.compute import ComputeThread, finish
 from engines.devices import half_precision
 from engines.interface import Emit
 from engines.speech import mel
 from engines.speech.detector import CONTEXT, FRAME, Detector, TorchDetector, fresh_state
 from engines.speech.engine import SpeechEngine
-from engines.speech.recogniser import Recogniser, Speller
+from engines.speech.recogniser import Hints, Recogniser, Speller
 from engines.speech.segmenter import LONGEST_SEGMENT
+from engines.speech.short_turns import ShortTurns
 from engines.speech.torch_recognisers import Parakeet, Wav2Vec2
 from engines.speech.types import RATE
 from engines.speech.weights import Weights
-from engines.types import SetupError
+from engines.speech.whisper import FRAME as WHISPER_FRAME
+from engines.speech.whisper import Whisper
+from engines.types import SetupError, SpeechModelSpec
 
 logger = logging.getLogger("parley")
 
 
 def load_speech_engine(
-    folder: Path, device: torch.device, use_kernels: bool, compute: ComputeThread, emit: Emit
+    spec: SpeechModelSpec, folder: Path, device: torch.device, use_kernels: bool, compute: ComputeThread, emit: Emit
 ) -> SpeechEngine:
     recogniser, detector = load_recogniser(folder, device, use_kernels), load_detector(use_kernels)
+    recogniser.languages = frozenset(spec.languages or recogniser.languages)
+    if spec.language and spec.language not in recogniser.languages:
+        raise SetupError(f"its `language` should be one of {', '.join(sorted(recogniser.languages))}")
+    if sources.read_config(spec)["model_type"].startswith("parakeet"):
+        recogniser = ShortTurns(recogniser)
     # The kernels compile on their first call, which should not be a user's.
-    finish(recogniser.transcribe([np.zeros(RATE, np.float32)]))
+    finish(recogniser.transcribe([np.zeros(RATE, np.float32)], [Hints(final=False)]))
     if device.type == "cuda":
         reserve_peak(recogniser)
     detector.score([np.zeros((1, CONTEXT + FRAME), np.float32)], [fresh_state()])
@@ -39,7 +48,7 @@ def load_speech_engine(
 def reserve_peak(recogniser: Recogniser) -> None:
     """Run the largest pass, padding included. torch keeps the memory, so text cannot take it."""
     clips = math.ceil(2 * recogniser.pass_seconds * RATE / LONGEST_SEGMENT)
-    finish(recogniser.transcribe([np.zeros(LONGEST_SEGMENT, np.float32)] * clips))
+    finish(recogniser.transcribe([np.zeros(LONGEST_SEGMENT, np.float32)] * clips, [Hints()] * clips))
 
 
 def load_detector(use_kernels: bool) -> Detector:
@@ -52,7 +61,7 @@ def load_detector(use_kernels: bool) -> Detector:
 
 def load_recogniser(folder: Path, device: torch.device, use_kernels: bool) -> Recogniser:
     config = transformers.AutoConfig.from_pretrained(folder)
-    load = _load_wav2vec2 if config.model_type == "wav2vec2" else _load_parakeet
+    load = {"wav2vec2": _load_wav2vec2, "whisper": _load_whisper}.get(config.model_type, _load_parakeet)
     return load(folder, config, device, use_kernels and device.type == "cpu")
 
 
@@ -66,11 +75,30 @@ def _load_wav2vec2(
     model = transformers.AutoModelForCTC.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     speller = Speller.load(folder, config.vocab_size, math.prod(config.conv_stride))
     recogniser = Wav2Vec2(model.requires_grad_(False).to(device), speller, extractor.do_normalize)
-    if use_kernels:
-        from engines.speech.kernel_recognisers import move_linears_to_kernels
+    return _on_kernels(recogniser, model) if use_kernels else recogniser
 
-        move_linears_to_kernels(model)
-        recogniser.path = "kernels"
+
+def _load_whisper(
+    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool
+) -> Recogniser:
+    dtype = torch.float32 if device.type == "cpu" else torch.float16
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype)
+    if not hasattr(model.generation_config, "no_timestamps_token_id"):
+        raise SetupError("a Whisper model needs its publisher's generation_config.json")
+    recogniser = Whisper(
+        model.requires_grad_(False).to(device),
+        transformers.AutoFeatureExtractor.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+        Speller.load(folder, config.vocab_size, WHISPER_FRAME),
+    )
+    return _on_kernels(recogniser, model) if use_kernels else recogniser
+
+
+def _on_kernels(recogniser: Recogniser, model: torch.nn.Module) -> Recogniser:
+    from engines.speech.kernel_recognisers import move_linears_to_kernels
+
+    move_linears_to_kernels(model)
+    recogniser.path = "kernels"
     return recogniser
 
 

@@ -1,50 +1,103 @@
 """What a recogniser is, and how its tokens become words."""
 
+import functools
 import math
 import re
-from collections.abc import Container, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import transformers
+from tokenizers import decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from engines.compute import Pass
+from engines.speech.hotwords import Decoder, Spotter
+from engines.speech.languages import Alphabet
 from engines.speech.paths import Decoded, Detour, Emission
-from engines.speech.types import RATE, Rival, Word
+from engines.speech.types import RATE, Hotwords, Rival, Word
 
 # How much audio shares a pass. A CPU is at its full rate by then, and a longer pass would only delay its first results.
 PASS_SECONDS = {"cpu": 12.0, "cuda": 300.0}
 MOST_RIVALS = 6  # of one word
 
 
+@dataclass(frozen=True, slots=True)
+class Hints:
+    language: str | None = None
+    strict: bool = False  # the language was asked for, so the words keep to its script
+    hotwords: Hotwords = ()
+    prompt: str = ""
+    rivals: bool = False  # words come with their rivals
+    final: bool = True
+    lead: int = 0  # samples at the clip's start that are only context
+
+
+class Heard(NamedTuple):
+    words: list[Word]  # timed from the clip's start
+    language: str | None = None
+
+
 class Recogniser(Protocol):
     path: str
     pass_seconds: float
+    context_seconds: float  # of the audio before a segment, that it wants
+    languages: frozenset[str]
+    detects_language: bool  # it says which it heard, and should be told that for a stream's later clips
 
-    def transcribe(self, clips: list[np.ndarray], with_rivals: Container[int] = ()) -> Pass[list[list[Word]]]:
-        """The words of each clip of 16 kHz samples, timed from its start. Clips never affect each other.
+    def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Heard]]:
+        """Each clip is samples at 16 kHz. Clips never affect each other."""
 
-        `with_rivals` has the numbers of the clips whose words should come with their rivals.
-        """
+
+def with_rivals(hints: Sequence[Hints]) -> set[int]:
+    return {number for number, own in enumerate(hints) if own.rivals}
 
 
 class Speller:
     def __init__(self, pieces: list[bytes], frame_samples: int) -> None:
         """A piece that starts with a space starts a word."""
         self._pieces, self._frame_seconds = pieces, frame_samples / RATE
+        self.alphabet = Alphabet(pieces)
+
+    @functools.cached_property
+    def _spotter(self) -> Spotter:
+        return Spotter(self._pieces)
+
+    def biases(self, hints: Sequence[Hints]) -> np.ndarray:
+        """[clip, token], to add to logits."""
+        return np.stack([self.alphabet.bias(own.language if own.strict else None) for own in hints])
+
+    def finish(
+        self, decoded: list[Decoded], clips: list[np.ndarray], hints: Sequence[Hints], decoder: Callable[[int], Decoder]
+    ) -> Pass[list[Heard]]:
+        """From greedy paths to words. A clip with hotwords is searched again, through its `decoder`."""
+        results = []
+        for number, (own, clip) in enumerate(zip(decoded, clips, strict=True)):
+            if hotwords := hints[number].hotwords:
+                emissions = yield from self._spotter.search(decoder(number), hotwords)
+                if [each.token for each in emissions] != [each.token for each in own.emissions]:
+                    own = own._replace(emissions=emissions)
+            results.append(Heard(self.words(own, len(clip))))
+        return results
 
     @classmethod
     def load(cls, folder: Path, size: int, frame_samples: int) -> "Speller":
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         separator = getattr(tokenizer, "word_delimiter_token", None)
+        in_bytes = isinstance(
+            getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None), decoders.ByteLevel
+        )
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
 
         def piece(name: str | None) -> bytes:
             if name and (byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name)):
                 return bytes.fromhex(byte[1])
             if not name or re.fullmatch(r"<.+>|\[[A-Z]+\]", name):  # control tokens, which not all mark as special
                 return b""
+            if in_bytes:
+                return bytes(byte_of[character] for character in name)
             return b" " if name == separator else name.replace("▁", " ").encode()
 
         return cls([piece(name) for name in tokenizer.convert_ids_to_tokens(list(range(size)))], frame_samples)

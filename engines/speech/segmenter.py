@@ -9,7 +9,7 @@ from engines.speech.types import RATE
 
 SPEECH_ABOVE, QUIET_BELOW = 0.5, 0.35
 MARGIN = RATE // 4  # kept on both sides of the speech
-SHORTEST_PAUSE = RATE // 5  # a shorter one cuts words apart
+SHORTEST_PAUSE = RATE // 4  # a shorter one cuts words apart
 FEWEST_VOICED_FRAMES = 2
 LONGEST_SEGMENT = 20 * RATE
 CUT_FRAMES, CUT_SMOOTHING = 300, 5  # an overlong segment is cut at the quietest place among its last frames
@@ -32,6 +32,19 @@ class Segmenter:
     def needs_from(self) -> int:
         """No later segment or frame reaches before this, and it never moves back."""
         return min(self.position, max(self.floor, self.position - MARGIN) if self.start is None else self.start)
+
+    @property
+    def is_speech(self) -> bool:
+        """The open segment is more than a click."""
+        return sum(score >= SPEECH_ABOVE for score in self.scores) >= FEWEST_VOICED_FRAMES
+
+    @property
+    def foreseen(self) -> Span | None:
+        """The open segment, if it will be this unless speech goes on."""
+        if self.start is None or self.quiet_since is None or self.position < self.quiet_since + MARGIN:
+            return None
+        span = self.start, self.quiet_since + MARGIN
+        return span if self.is_speech and span[1] - span[0] >= FRAME else None
 
     def step(self, score: float) -> Span | None:
         """Take the next frame's score. Returns the segment that it ends, if any."""
@@ -58,9 +71,9 @@ class Segmenter:
         if self.start is None:
             return None
         span = self.start, limit if self.quiet_since is None else min(limit, self.quiet_since + MARGIN)
-        voiced = sum(score >= SPEECH_ABOVE for score in self.scores)
+        is_speech = self.is_speech
         self.start, self.quiet_since, self.scores = None, None, []
-        if voiced < FEWEST_VOICED_FRAMES or span[1] - span[0] < FRAME:  # a resumed stream can end before its segment
+        if not is_speech or span[1] - span[0] < FRAME:  # a resumed stream can end before its segment
             return None
         self.floor = span[1]
         return span

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engines.speech.audio import Decoder, Resampler
 from engines.speech.detector import CONTEXT, FRAME, Scored, fresh_state
-from engines.speech.segmenter import Segmenter, Span
+from engines.speech.recogniser import Heard, Hints
+from engines.speech.segmenter import MARGIN, Segmenter, Span
 from engines.speech.stitch import stitch
+from engines.speech.tape import Tape
 from engines.speech.types import (
     CREDIT_BYTES,
     RATE,
@@ -17,6 +18,7 @@ from engines.speech.types import (
     Credit,
     Done,
     End,
+    EndedBy,
     Final,
     Flush,
     Partial,
@@ -25,11 +27,11 @@ from engines.speech.types import (
     SpeechEvent,
     SpeechInput,
     SpeechRequest,
+    Started,
     Word,
 )
 from engines.types import Failure
 
-READ_SECONDS = 2  # of one stream at a turn
 SAVE_EVERY = 4 * RATE  # without a final; the ingress keeps the audio since
 PARTIAL_EVERY = RATE
 PARTIAL_WINDOW, PARTIAL_OVERLAP, LONGEST_PARTIAL_WINDOW = 3 * RATE, 2 * RATE, 8 * RATE
@@ -40,64 +42,192 @@ class Clip:
     """A stretch of a stream for the recogniser: a whole segment, or the window of a partial."""
 
     stream: "Stream"
-    start: int
-    samples: np.ndarray
-    with_rivals: bool = False
-    words: list[Word] | None = None
-    reached: int = 0  # bytes of the stream that had been read before the segment closed
-    after: Checkpoint | None = None
+    span: Span
+    samples: np.ndarray  # of the span, perhaps after some context
+    hints: Hints | None = None  # from when it goes to the recogniser
+    heard: Heard | None = None
+    abandoned: bool = False
 
     @property
     def seconds(self) -> float:
         return len(self.samples) / RATE
 
-    def heard(self, words: list[Word]) -> None:
-        offset = self.start / RATE
-        self.words = [
-            replace(word, start=round(word.start + offset, 3), end=round(word.end + offset, 3)) for word in words
-        ]
+    @property
+    def wanted(self) -> bool:
+        return not (self.abandoned or self.stream.dropped)
+
+    def hear(self, heard: Heard) -> None:
+        offset = (self.span[1] - len(self.samples)) / RATE
+        words = [replace(w, start=round(w.start + offset, 3), end=round(w.end + offset, 3)) for w in heard.words]
+        self.heard = heard._replace(words=words)
+
+
+@dataclass(frozen=True, slots=True)
+class _Closed:
+    """A segment that has ended. A flush in silence ends one too, with no clip."""
+
+    clip: Clip | None
+    ended_by: EndedBy
+    after: Checkpoint
 
 
 class Stream:
-    def __init__(self, job: str, request: SpeechRequest) -> None:
-        self.job, self.request = job, request
-        self.inputs: deque[memoryview | Flush | End] = deque()
+    def __init__(self, job: str, request: SpeechRequest, detects_language: bool = False, context: int = 0) -> None:
+        """A segment is heard after up to `context` samples of what came before it."""
+        self.job, self.request, self.tape = job, request, Tape(request)
         self.detector_state = fresh_state()
         self.dropped = False
-        self._decoder, self._resampler = Decoder(request), Resampler(request.sample_rate)
+        self.early: Clip | None = None  # the open segment as it will be if its pause lasts
         self._segmenter = Segmenter(pause=request.endpointing_ms * RATE // 1000)
-        self._audio, self._origin = bytearray(4 * CONTEXT), -CONTEXT  # float32 samples from `_origin` on
-        self._flushing = self._ended = False
-        self._owed = self._read = self._segmented = self._acknowledged = 0  # in bytes
-        self._segments: deque[Clip] = deque()  # closed, and not yet sent
-        self._finals = 0
+        self._mark: Flush | End | None = None
+        self._language, self._detects_language = request.language, detects_language
+        self._context = context
+        self._unsent: deque[tuple[int, _Closed | Started]] = deque()  # each after this many bytes
+        self._segmented = self._acknowledged = self.tape.bytes_read
+        self._finals = self._saved_from = self._guessed_until = 0
         self._guess: list[Word] = []
-        self._guessed_until = 0
         self._partial_shown = False
-        self._unsent: Checkpoint | None = None
-        self._saved_from, self._catch_up = 0, request.catch_up
-        if request.resume:
-            self._restore(request.resume)
+        self._silent_checkpoint: Checkpoint | None = None
+        self._catch_up = request.catch_up
+        if saved := request.resume:
+            self._finals, self._saved_from = saved.segment, saved.origin
+            self._language = request.language or saved.language
+            self.detector_state = np.frombuffer(saved.detector, "<f4").reshape(self.detector_state.shape)
+            places, scores = (saved.position, saved.floor, saved.start), np.frombuffer(saved.scores, "<f4").tolist()
+            self._segmenter = Segmenter(self._segmenter.pause, *places, saved.quiet_since, scores)
+        self._announced = self._segmenter.is_speech
 
-    def _restore(self, saved: Checkpoint) -> None:
-        self._finals, self._saved_from, offset = saved.segment, saved.origin, self.request.offset
-        self.detector_state = np.frombuffer(saved.detector, "<f4").reshape(self.detector_state.shape)
-        scores = np.frombuffer(saved.scores, "<f4").tolist()
-        self._segmenter = Segmenter(
-            self._segmenter.pause, saved.position, saved.floor, saved.start, saved.quiet_since, scores
-        )
-        self._origin = min(saved.origin, self._segmenter.needs_from) - CONTEXT
-        self._audio = bytearray(4 * (saved.origin - self._origin))
-        self._decoder.samples = self._resampler.received = offset
-        self._resampler.produced = saved.origin
-        self._read = self._segmented = self._acknowledged = offset * self.request.bytes_per_sample
+    def receive(self, message: SpeechInput) -> None:
+        if not self.tape.ended:
+            self.tape.inputs.append(message if isinstance(message, Flush | End) else memoryview(message.data))
+
+    def read(self) -> np.ndarray:
+        """Take in some input. Returns the new frames, whose scores go to `segment`."""
+        self._mark, position = self.tape.read(), self._segmenter.position
+        starts = np.arange((len(self.tape) - position) // FRAME) * FRAME
+        return self.tape.samples(position - CONTEXT, len(self.tape))[starts[:, None] + np.arange(CONTEXT + FRAME)]
+
+    def segment(self, scored: Scored) -> None:
+        segmenter = self._segmenter
+        for frame, score in enumerate(scored.scores.tolist()):
+            if span := segmenter.step(score):
+                self._close(span, "pause" if segmenter.start is None else "length", scored.states[frame])
+            elif self.request.speech_events and not self._announced and segmenter.is_speech:
+                self._announced = True
+                self._unsent.append((self._segmented, Started(round((segmenter.position - 2 * FRAME) / RATE, 3))))
+        if len(scored.states):
+            self.detector_state = scored.states[-1].copy()
+        if isinstance(self._mark, Flush):
+            obeyed = len(self.tape) < segmenter.position  # before the checkpoint was made
+            self._close(None if obeyed else segmenter.close(len(self.tape)), "flush", self.detector_state)
+        elif self._mark and (span := segmenter.close(len(self.tape))):
+            self._close(span, "end", self.detector_state)
+        if self.early and self.early.span != segmenter.foreseen:
+            self.early.abandoned, self.early = True, None
+        if segmenter.needs_from - self._context - self._saved_from >= SAVE_EVERY:
+            self._silent_checkpoint = self._checkpoint(self.detector_state)
+        self._segmented = self.tape.bytes_read
+        self.tape.forget_before(segmenter.needs_from - self._context - CONTEXT - MARGIN)
+
+    def due(self) -> list[Clip]:
+        """Closed segments that may now go to the recogniser. Until the language is known they go one by one."""
+        clips = [each.clip for _, each in self._unsent if isinstance(each, _Closed) and each.clip]
+        waiting = clips[:1] if self._detects_language and not self._language else clips
+        return [self._hinted(clip, final=True) for clip in waiting if not clip.hints]
+
+    def foresee(self) -> Clip | None:
+        """Once the margin of a pause has passed, the segment's samples are known, unless speech goes on."""
+        span = None if self.early or self.tape.inputs or self._unsent else self._segmenter.foreseen
+        if not span or span[1] > len(self.tape):
+            return None
+        self.early = self._hinted(self._clip(span), final=True)
+        return self.early
+
+    def events(self) -> list[SpeechEvent | Failure]:
+        """Whatever is ready to send, in order."""
+        events: list[SpeechEvent | Failure] = []
+        tape, unsent = self.tape, self._unsent
+        if tape.owed >= CREDIT_BYTES:
+            events.append(Credit(tape.owed))
+            tape.owed = 0
+        while unsent and (isinstance(first := unsent[0][1], Started) or not first.clip or first.clip.heard):
+            unsent.popleft()
+            events.append(first if isinstance(first, Started) else self._result(first))
+        if self._silent_checkpoint and not unsent:
+            events.append(Saved(self._numbered(self._silent_checkpoint)))
+            self._silent_checkpoint = None
+        if self._partial_shown and not unsent and self._segmenter.start is None:
+            events.append(Partial(self._finals, []))  # the segment held no words after all
+            self._partial_shown = False
+        reached = unsent[0][0] if unsent else self._segmented
+        if self.request.acknowledge and reached > self._acknowledged:
+            events.append(Reached(reached))
+            self._acknowledged = reached
+        if self._catch_up is not None and reached >= self._catch_up and not (unsent or self.wants_partial):
+            events.append(CaughtUp())
+            self._catch_up = None
+        if tape.ended and not unsent:
+            events.append(tape.decoder.failure or Done(tape.decoder.samples / self.request.sample_rate))
+        return events
+
+    @property
+    def wants_partial(self) -> bool:
+        start = self._segmenter.start
+        if start is None or not self.request.partials or self.tape.inputs or self._unsent or self.early:
+            return False
+        return len(self.tape) - max(start, self._guessed_until) >= PARTIAL_EVERY
+
+    def partial_window(self) -> Clip:
+        """The last few seconds; more if partials were skipped, so that the guess has no hole."""
+        assert self._segmenter.start is not None
+        end = len(self.tape)
+        start = min(end - PARTIAL_WINDOW, self._guessed_until - PARTIAL_OVERLAP)
+        start = max(start, self._segmenter.start, end - LONGEST_PARTIAL_WINDOW)
+        self._guessed_until = end
+        return self._hinted(Clip(self, (start, end), self.tape.samples(start, end)), final=False)
+
+    def partial(self, window: Clip) -> Partial | None:
+        """Join a window's words to the guess so far. None if its segment has closed meanwhile, or it is outdated."""
+        start, (first, end) = self._segmenter.start, window.span
+        if start is None or start > first or self._unsent or end < self._guessed_until or not self.request.partials:
+            return None
+        assert window.heard
+        earlier = [word for word in self._guess if word.start >= start / RATE] if first > start else []
+        self._guess, self._guessed_until = stitch(earlier, window.heard.words, first / RATE), end
+        self._partial_shown |= bool(self._guess)
+        return Partial(self._finals, self._guess) if self._guess else None
+
+    def _clip(self, span: Span) -> Clip:
+        first = max(span[0] - self._context, min(span[0], self.tape.first))
+        return Clip(self, span, self.tape.samples(first, span[1]))
+
+    def _hinted(self, clip: Clip, final: bool) -> Clip:
+        asked = self.request
+        strict, rivals = asked.language is not None, final and asked.rivals
+        lead = len(clip.samples) - (clip.span[1] - clip.span[0])
+        clip.hints = Hints(self._language, strict, asked.hotwords, asked.prompt, rivals, final, lead)
+        return clip
+
+    def _close(self, span: Span | None, ended_by: EndedBy, detector_state: np.ndarray) -> None:
+        clip: Clip | None
+        if self.early and self.early.span == span:
+            clip, self.early = self.early, None
+        else:
+            clip = self._clip(span) if span else None
+        self._unsent.append((self._segmented, _Closed(clip, ended_by, self._checkpoint(detector_state))))
+        self._announced &= self._segmenter.start is not None
+
+    def _result(self, closed: _Closed) -> Final | Saved:
+        if not (closed.clip and closed.clip.heard and (words := closed.clip.heard.words)):
+            return Saved(self._numbered(closed.after), closed.ended_by, wordless=closed.clip is not None)
+        self._language = self._language or closed.clip.heard.language
+        self._finals, self._partial_shown = self._finals + 1, False
+        return Final(self._finals - 1, words, closed.ended_by, self._numbered(closed.after))
 
     def _checkpoint(self, detector_state: np.ndarray) -> Checkpoint:
-        """Its segment number is filled in when it is sent."""
-        segmenter, self._unsent = self._segmenter, None
-        self._saved_from = max(0, segmenter.needs_from - CONTEXT)
+        segmenter, self._silent_checkpoint = self._segmenter, None
+        self._saved_from = max(self.tape.first, segmenter.needs_from - self._context - CONTEXT)
         return Checkpoint(
-            segment=0,
             origin=self._saved_from,
             detector=detector_state.astype("<f4").tobytes(),
             position=segmenter.position,
@@ -107,128 +237,6 @@ class Stream:
             scores=np.array(segmenter.scores, "<f4").tobytes(),
         )
 
-    def receive(self, message: SpeechInput) -> None:
-        if not self._ended:
-            self.inputs.append(message if isinstance(message, Flush | End) else memoryview(message.data))
-
-    def read(self) -> np.ndarray:
-        """Take in some input, up to a flush at most. Returns the new frames, whose scores go to `segment`."""
-        room, parts = READ_SECONDS * self.request.bytes_per_second, []
-        while self.inputs and room and not self._flushing:
-            item = self.inputs.popleft()
-            if isinstance(item, memoryview):
-                if len(item) > room:
-                    self.inputs.appendleft(item[room:])
-                parts.append(item[:room])
-                room -= len(parts[-1])
-                self._owed += len(parts[-1])
-                self._read += len(parts[-1])
-            else:
-                self._flushing, self._ended = True, isinstance(item, End)
-                self._owed += Flush.COST
-        samples = self._decoder.decode(b"".join(parts))
-        if self._decoder.failure:  # what came before the bad sample is still transcribed
-            self._flushing = self._ended = True
-        if self._ended:
-            self.inputs.clear()
-        self._audio += self._resampler.resample(samples, last=self._ended).tobytes()
-
-        position = self._segmenter.position
-        starts = np.arange((self._length - position) // FRAME) * FRAME
-        return self._samples(position - CONTEXT, self._length)[starts[:, None] + np.arange(CONTEXT + FRAME)]
-
-    def segment(self, scored: Scored) -> list[Clip]:
-        """The segments that end in the frames from `read`."""
-        clips = [
-            self._close(span, scored.states[frame])
-            for frame, score in enumerate(scored.scores.tolist())
-            if (span := self._segmenter.step(score))
-        ]
-        if len(scored.states):
-            self.detector_state = scored.states[-1].copy()
-        obeyed = self._length < self._segmenter.position and not self._ended  # a flush from before the checkpoint
-        if self._flushing and not obeyed and (span := self._segmenter.close(self._length)):
-            clips.append(self._close(span, self.detector_state))
-        self._flushing = False
-        if self._segmenter.needs_from - self._saved_from >= SAVE_EVERY:
-            self._unsent = self._checkpoint(self.detector_state)
-        self._segments += clips
-        self._segmented = self._read
-        spent = self._segmenter.needs_from - CONTEXT - self._origin
-        if spent > 0:
-            del self._audio[: 4 * spent]
-            self._origin += spent
-        return clips
-
-    def _close(self, span: Span, detector_state: np.ndarray) -> Clip:
-        after = self._checkpoint(detector_state)
-        return Clip(self, span[0], self._samples(*span), self.request.rivals, reached=self._segmented, after=after)
-
-    def events(self) -> list[SpeechEvent | Failure]:
-        """Whatever is ready to send, in order."""
-        events: list[SpeechEvent | Failure] = []
-        if self._owed >= CREDIT_BYTES:
-            events.append(Credit(self._owed))
-            self._owed = 0
-        while self._segments and (words := self._segments[0].words) is not None:
-            after = self._segments.popleft().after
-            assert after
-            after = replace(after, segment=self._finals + bool(words))
-            if words:
-                text = " ".join(word.word for word in words)
-                events.append(Final(self._finals, text, words[0].start, words[-1].end, words, after))
-                self._finals += 1
-                self._partial_shown = False
-            else:
-                events.append(Saved(after))
-        if self._unsent and not self._segments:
-            events.append(Saved(replace(self._unsent, segment=self._finals)))
-            self._unsent = None
-        if self._partial_shown and not self._segments and self._segmenter.start is None:
-            events.append(Partial(self._finals, ""))  # the segment held no words after all
-            self._partial_shown = False
-        reached = self._segments[0].reached if self._segments else self._segmented
-        if self.request.acknowledge and reached > self._acknowledged:
-            events.append(Reached(reached))
-            self._acknowledged = reached
-        if self._catch_up is not None and reached >= self._catch_up and not (self._segments or self.wants_partial):
-            events.append(CaughtUp())
-            self._catch_up = None
-        if self._ended and not self._segments:
-            events.append(self._decoder.failure or Done(self._decoder.samples / self.request.sample_rate))
-        return events
-
-    @property
-    def wants_partial(self) -> bool:
-        start = self._segmenter.start
-        if start is None or not self.request.partials or self.inputs or self._segments:
-            return False
-        return self._length - max(start, self._guessed_until) >= PARTIAL_EVERY
-
-    def partial_window(self) -> Clip:
-        """The last few seconds; more if partials were skipped, so that the guess has no hole."""
-        assert self._segmenter.start is not None
-        start = min(self._length - PARTIAL_WINDOW, self._guessed_until - PARTIAL_OVERLAP)
-        start = max(start, self._segmenter.start, self._length - LONGEST_PARTIAL_WINDOW)
-        self._guessed_until = self._length
-        return Clip(self, start, self._samples(start, self._length))
-
-    def partial(self, window: Clip) -> Partial | None:
-        """Join a window's words to the guess so far. None if its segment has closed meanwhile."""
-        start, words = self._segmenter.start, window.words or []
-        if start is None or start > window.start or self._segments:
-            return None
-        earlier = [word for word in self._guess if word.start >= start / RATE] if window.start > start else []
-        self._guess = stitch(earlier, words, window.start / RATE)
-        if not self._guess:
-            return None
-        self._partial_shown = True
-        return Partial(self._finals, " ".join(word.word for word in self._guess))
-
-    @property
-    def _length(self) -> int:
-        return self._origin + len(self._audio) // 4
-
-    def _samples(self, start: int, end: int) -> np.ndarray:
-        assert start >= self._origin
-        return np.frombuffer(self._audio[4 * (start - self._origin) : 4 * (end - self._origin)], np.float32)
+    def _numbered(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With what is known only once all before it has been heard."""
+        return replace(checkpoint, segment=self._finals, language=self._language)

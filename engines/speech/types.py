@@ -5,6 +5,8 @@ from typing import ClassVar, Literal
 
 RATE = 16000  # what the engine hears, whatever was sent
 Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
+EndedBy = Literal["pause", "length", "flush", "end"]
+Hotwords = tuple[tuple[str, float], ...]  # each with its strength
 SAMPLE_BYTES: dict[Encoding, int] = {"pcm_s16le": 2, "pcm_f32le": 4, "mulaw": 1, "alaw": 1}
 LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in another scale
 
@@ -18,9 +20,11 @@ class Checkpoint:
     """With the audio from `origin` on, all that a stream needs to carry on anywhere. Positions are samples at RATE."""
 
     LEAD: ClassVar[int] = 128  # input samples that the resampler reads before the one that it makes, at most
+    FRAME: ClassVar[int] = 512  # samples for each score
     DETECTOR_FLOATS: ClassVar[int] = 256
 
-    segment: int  # the number of the next final
+    segment: int = 0  # the number of the next final
+    language: str | None = None
     origin: int
     detector: bytes  # float32, like `scores`
     # The segmenter's.
@@ -44,10 +48,15 @@ class SpeechRequest:
     channels: int = 1
     partials: bool = True
     endpointing_ms: int = 500
+    language: str | None = None
+    hotwords: Hotwords = ()
+    prompt: str = ""
+    speech_events: bool = False  # send `Started`
     rivals: bool = False  # words come with their rivals
     acknowledge: bool = False  # send `Reached`
     resume: Checkpoint | None = None
     catch_up: int | None = None  # send `CaughtUp` once this many bytes from the stream's start are dealt with
+    upload: bool = False  # nobody is waiting for any one word of it
     tenant: str = ""  # whose correlation ID it is
 
     @property
@@ -101,26 +110,49 @@ class Word:
 
 
 @dataclass(frozen=True, slots=True)
+class Started:
+    """Somebody has begun to speak."""
+
+    start: float
+
+
+@dataclass(frozen=True, slots=True)
 class Partial:
     segment: int
-    text: str
+    words: list[Word]
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.word for word in self.words)
 
 
 @dataclass(frozen=True, slots=True)
 class Final:
     segment: int
-    text: str
-    start: float
-    end: float
-    words: list[Word]
+    words: list[Word]  # at least one
+    ended_by: EndedBy
     checkpoint: Checkpoint
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.word for word in self.words)
+
+    @property
+    def start(self) -> float:
+        return self.words[0].start
+
+    @property
+    def end(self) -> float:
+        return self.words[-1].end
 
 
 @dataclass(frozen=True, slots=True)
 class Saved:
-    """The checkpoint has moved on without a final, through silence or noise."""
+    """The checkpoint has moved on without a final. Each flush is answered by one of these or by a final."""
 
     checkpoint: Checkpoint
+    ended_by: EndedBy | None = None
+    wordless: bool = False  # the detector heard speech, and the recogniser nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,4 +180,4 @@ class Reached:
 
 
 SpeechInput = Audio | Flush | End
-SpeechEvent = Partial | Final | Saved | CaughtUp | Done | Credit | Reached
+SpeechEvent = Started | Partial | Final | Saved | CaughtUp | Done | Credit | Reached

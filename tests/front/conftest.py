@@ -12,7 +12,7 @@ def running():
         "aliases": ["ensemble", "tensorrt_llm_bls"],
         "exclude_input_in_output": True,
     }
-    asr = {"task": "transcribe", "source": WAV2VEC2, "aliases": ["kaldi_online"]}
+    asr = {"task": "transcribe", "source": WAV2VEC2, "aliases": ["kaldi_online", "nova-3", "nova-3-general"]}
     with LocalServer({"models": {"llm": llm, "asr": asr}}) as server:
         yield server
 

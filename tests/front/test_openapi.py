@@ -12,7 +12,7 @@ def test_every_example_runs(server):
     posts = {
         path: item["post"]
         for path, item in server.http.get("/openapi.json").json()["paths"].items()
-        if "requestBody" in item.get("post", ())
+        if "application/json" in item.get("post", {}).get("requestBody", {}).get("content", ())
     }
     assert len(posts) == 5
     for path, operation in posts.items():

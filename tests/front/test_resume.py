@@ -47,12 +47,12 @@ async def test_a_resumed_call_may_end_at_once(server):
 
 @given(st.data())
 def test_a_changed_checkpoint_is_refused(data):
-    token = checkpoints.write(SOUND)
-    assert checkpoints.read(token) == SOUND
+    token = checkpoints.write([SOUND])
+    assert checkpoints.read(token) == [SOUND]
     start = data.draw(st.integers(0, len(token) - 2))
     changed = token[:start] + data.draw(st.text(max_size=3)) + token[start + data.draw(st.integers(0, 2000)) :]
     try:
-        assert checkpoints.read(changed) == SOUND
+        assert checkpoints.read(changed) == [SOUND]
     except ParleyError as error:
         assert changed != token and "resume" in str(error)
 
@@ -70,4 +70,4 @@ def test_a_changed_checkpoint_is_refused(data):
 )
 def test_a_checkpoint_that_makes_no_sense_is_refused(fault):
     with pytest.raises(ParleyError, match="resume"):
-        checkpoints.read(checkpoints.write(replace(SOUND, **fault)))
+        checkpoints.read(checkpoints.write([replace(SOUND, **fault)]))

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from app.backlog import Backlog, Disk
 from app.metrics import Metrics
-from app.pace import Pace
 from app.sequences import Sequence
 from engines.speech.types import WINDOW_BYTES, Audio, Credit, End, Flush, Partial, SpeechRequest
 from engines.types import ParleyError
@@ -59,7 +58,7 @@ class Worker:
     async def repay(self, sequence, size):
         self.owed -= size
         self.events.put_nowait(Credit(size))
-        self.events.put_nowait(Partial(0, ""))
+        self.events.put_nowait(Partial(0, []))
         await sequence.receive()
 
 
@@ -70,8 +69,8 @@ def joined(messages):
 @pytest.mark.parametrize("seed", range(5))
 async def test_audio_and_marks_keep_their_order_within_the_window(seed):
     rng, worker, sent = random.Random(seed), Worker(), []
-    request = SpeechRequest(model="asr", correlation_id="a")
-    sequence = Sequence(request, worker, Backlog(Disk(1 << 30, 1 << 30)), Pace(request, Metrics()), lambda cause: None)
+    worker.request = SpeechRequest(model="asr", correlation_id="a")
+    sequence = Sequence(worker, Backlog(Disk(1 << 30, 1 << 30)), Metrics(), lambda cause: None)
     for _ in range(150):
         if rng.random() < 0.2:
             sent.append(Flush())

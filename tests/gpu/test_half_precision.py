@@ -10,11 +10,16 @@ import torch
 
 from engines.compute import finish
 from engines.devices import half_precision
+from engines.speech.recogniser import Hints
 from engines.text.scheduler import Chunk
 from engines.text.torch_model import TorchModel
 from load_tests import random_models
 
 CLIPS = [np.random.default_rng(length).normal(0, 0.1, length).astype(np.float32) for length in (33000, 47000, 64000)]
+
+
+def hear(recogniser, clips):
+    return [heard.words for heard in finish(recogniser.transcribe(clips, [Hints()] * len(clips)))]
 
 
 def similarity(ours, reference):
@@ -62,7 +67,7 @@ class Rehearsal(unittest.TestCase):
 
     def test_the_transducers_loop_gives_each_clip_its_own_tokens(self):
         model = random_models.speech_model("parakeet_tdt", self.tiny).to(self.device, torch.float64)  # no near ties
-        batched, alone = (finish(random_models.recogniser(model, each).transcribe(CLIPS)) for each in (True, False))
+        batched, alone = (hear(random_models.recogniser(model, each), CLIPS) for each in (True, False))
         self.assertEqual(*([[(word.word, word.start) for word in own] for own in words] for words in (batched, alone)))
 
     def encode(self, model, batched):
@@ -71,7 +76,7 @@ class Rehearsal(unittest.TestCase):
         getattr(model, "wav2vec2", model).encoder.layers[-1].register_forward_hook(
             lambda *call: passes.append(call[-1])
         )
-        return passes, finish(random_models.recogniser(model, batched).transcribe(CLIPS))
+        return passes, hear(random_models.recogniser(model, batched), CLIPS)
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "torch finds no GPU")
@@ -89,12 +94,12 @@ class OnGpu(Rehearsal):
                 self.assertLess(many, few + 4)
 
     def syncs(self, recogniser, clips):
-        finish(recogniser.transcribe(clips))
+        hear(recogniser, clips)
         self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            finish(recogniser.transcribe(clips))
+            hear(recogniser, clips)
         count = sum("synchroniz" in str(warning.message) for warning in caught)
         self.assertGreater(count, 0)  # reading the result is one
         return count

@@ -1,50 +1,117 @@
 """Word error rates through the websocket, on real speech. They run if PARLEY_SPEECH names the folder."""
 
+import difflib
 import statistics
 
+import numpy as np
 import pytest
 
+from engines.speech.audio import _G711
 from load_tests.speech import END, read_table, stream, transcribe, word_error_rate
+from tests.support import agents
 from tests.support.local import LocalServer, assert_at_rest
-from tests.support.models import PARAKEET, WAV2VEC2, folder, real_speech
+from tests.support.models import PARAKEET, ROOT, WAV2VEC2, WHISPER, folder, real_speech
 
-# Plain transformers in bfloat16, cut at Silero's pauses of 500 ms, and how far Parley may be above that.
+# The plain models, by other programs, and how far Parley may be above that.
+SETS = "clean", "other", "long", "spontaneous", "accent", "phone", "russian"
 PLAIN = {
-    PARAKEET: {"clean": 1.57, "other": 4.43, "long": 3.41},
-    WAV2VEC2: {"clean": 3.49, "other": 14.43, "long": 4.55},
+    PARAKEET: dict(zip(SETS, (1.57, 4.43, 3.41, 3.3, 12.0, 9.3, 2.7), strict=True)),
+    WAV2VEC2: dict(zip(SETS, (3.49, 14.43, 4.55, 36.9, 31.1, 44.2), strict=False)),
+    WHISPER: dict(zip(SETS, (4.24, 9.51, 4.36), strict=False)),
 }
-MARGIN = {"clean": 0.5, "other": 1.0, "long": 1.0}
+MARGIN = {"spontaneous": 1.5, "russian": 1.5}
+PHONE_AT_MOST = 6
+thorough = pytest.mark.thorough
 
 
-@pytest.fixture(scope="module", params=PLAIN)
-def speech_only(request):
+@pytest.fixture(scope="module")
+def hearing():
+    """One server at a time, for whichever model is asked for."""
     real_speech("long")
-    with LocalServer({"models": {"asr": {"task": "transcribe", "source": str(folder(request.param))}}}) as server:
-        yield server, request.param
-        assert_at_rest(server.url)
+    servers = {}
+
+    def close():
+        for server in servers.values():
+            assert_at_rest(server.url)
+            server.__exit__()
+        servers.clear()
+
+    def url(source):
+        if source not in servers:
+            close()
+            asr = {"task": "transcribe", "source": str(folder(source)), "aliases": ["nova-3", "nova-3-general"]}
+            servers[source] = LocalServer({"models": {"asr": asr}}).__enter__()
+        return servers[source].url
+
+    yield url
+    close()
 
 
-@pytest.mark.parametrize("subset", MARGIN)
-async def test_word_error_rate(speech_only, subset):
-    (server, source), recordings = speech_only, real_speech(subset)
-    transcripts = await transcribe(server.url, recordings)
-    rate = word_error_rate((each.text for each in recordings), (each.text for each in transcripts))
+def rate_of(recordings, transcripts):
+    return word_error_rate((each.text for each in recordings), (each.text for each in transcripts))
+
+
+async def test_short_telephone_turns_alone_and_as_one_call(hearing):
+    url, turns = hearing(PARAKEET), real_speech("phone")
+    alone = await transcribe(url, turns)
+    call = np.concatenate([np.pad(turn.samples, (0, 8000)) for turn in turns]) / 32768
+    order = np.argsort(levels := _G711["mulaw"], kind="stable")
+    mulaw = order[np.searchsorted((levels[order][1:] + levels[order][:-1]) / 2, call)].astype(np.uint8)
+    joined = await stream(url, [mulaw.tobytes(), END], encoding="mulaw", sample_rate=8000)
+    rates = rate_of(turns, alone), word_error_rate([" ".join(turn.text for turn in turns)], [joined.text])
+    print(f"phone: {rates[0]:.2f}%, and {rates[1]:.2f}% as one call")
+    assert max(rates) <= PHONE_AT_MOST and len(joined.of("final")) >= len(turns)
+    assert all(each.text and each.text.isascii() for each in (*alone, joined))
+
+
+@thorough
+async def test_a_hotword_is_always_right_and_unrelated_ones_cost_little(hearing):
+    url, clean = hearing(PARAKEET), real_speech("clean")
+    greetings = [turn for turn in real_speech("phone") if "national bank" in turn.text]
+    assert all("Harper Valley" in each.text for each in await transcribe(url, greetings, hotwords="Harper Valley"))
+    names = (ROOT / "tests/speech/hotwords.txt").read_text().splitlines()
+    without, with_ = [rate_of(clean, await transcribe(url, clean, hotwords=each)) for each in ("", ",".join(names))]
+    print(f"clean: {without:.2f}%, and {with_:.2f}% with {len(names)} hotwords")
+    assert len(names) == 100 and with_ <= without + 0.2
+
+
+@thorough
+@pytest.mark.parametrize("through", [agents.through_livekit, agents.through_pipecat])
+async def test_voice_agents_lose_little(hearing, through):
+    (long,) = real_speech("long")
+    rate = word_error_rate([long.text], [await through(hearing(PARAKEET), long)])
+    print(f"long, {through.__name__}: {rate:.2f}%")
+    assert rate <= PLAIN[PARAKEET]["long"] + 1
+
+
+def cases():
+    for source, rates in PLAIN.items():
+        for subset in ("times", *rates):
+            usual = subset == "times" or (source, subset) in [(PARAKEET, "long"), (PARAKEET, "russian")]
+            yield pytest.param(source, subset, marks=() if usual else thorough)
+
+
+@pytest.mark.parametrize(("source", "subset"), list(cases()))
+async def test_accuracy(hearing, source, subset):
+    if subset == "times":
+        error = await word_start_error(hearing(source))
+        print(f"{source}: word starts are a median {1000 * error:.0f} ms off")
+        assert error <= (0.15 if source == WHISPER else 0.1)
+        return
+    recordings = real_speech(subset)
+    rate = rate_of(recordings, await transcribe(hearing(source), recordings))
     print(f"{source} on {subset}: {rate:.2f}%")
-    assert rate <= PLAIN[source][subset] + MARGIN[subset]
+    assert rate <= PLAIN[source][subset] + (0.7 if source == WHISPER else MARGIN.get(subset, 0.5))
 
 
-async def test_word_times_are_near_an_aligners(speech_only):
-    recording = real_speech("spontaneous")[0]
-    aligned = [row for row in read_table(recording.path.parent / "words.tsv") if row["file"] == recording.path.name]
-    transcript = await stream(speech_only[0].url, [*recording.frames(), END], sample_rate=recording.rate)
-    errors = [
-        min(distances)
-        for final in transcript.of("final")
-        for word in final["words"]
-        if (
-            distances := [
-                abs(float(row["start"]) - word["start"]) for row in aligned if row["word"] == word["word"].upper()
-            ]
-        )
-    ]
-    assert len(errors) > 30 and statistics.median(errors) < 0.15
+async def word_start_error(url):
+    recordings, errors = real_speech("spontaneous"), []
+    aligned = read_table(recordings[0].path.parent / "words.tsv")
+    for recording, transcript in zip(recordings, await transcribe(url, recordings), strict=True):
+        theirs = [row for row in aligned if row["file"] == recording.path.name]
+        ours = [word for final in transcript.of("final") for word in final["words"]]
+        spellings = [row["word"] for row in theirs], [word["word"].upper().strip(".,?") for word in ours]
+        for first, second, size in difflib.SequenceMatcher(None, *spellings, autojunk=False).get_matching_blocks():
+            errors += [abs(float(theirs[first + i]["start"]) - ours[second + i]["start"]) for i in range(size)]
+    assert len(errors) > 60
+    return statistics.median(errors)

@@ -1,5 +1,6 @@
 """The speech engine's order of work and its bounds, step by step, with the real detector."""
 
+import functools
 import random
 import tracemalloc
 from collections import defaultdict
@@ -8,13 +9,29 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import soxr
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from app import checkpoints
 from engines.compute import Urgency
 from engines.interface import is_ending
 from engines.speech.engine import SpeechEngine
 from engines.speech.load import load_detector
-from engines.speech.types import Audio, Credit, Done, End, Final, Flush, Partial, Saved, SpeechRequest, Word
+from engines.speech.recogniser import Heard
+from engines.speech.types import (
+    Audio,
+    Checkpoint,
+    Credit,
+    Done,
+    End,
+    Final,
+    Flush,
+    Partial,
+    Saved,
+    SpeechRequest,
+    Started,
+    Word,
+)
 from engines.types import Failure
 from load_tests.speech import cut
 from tests.support.models import CLIPS
@@ -23,24 +40,30 @@ HARBOUR, TRAIN = (CLIPS[name].samples.tobytes() for name in ("harbour", "train")
 POISON = np.int16(-32768).tobytes()
 
 
+@functools.cache
+def detector():
+    return load_detector(use_kernels=True)
+
+
 class Fingerprints:
     """Hears one word in each clip: a digest of its samples. A full-scale sample breaks it."""
 
-    path, pass_seconds, mute = "fingerprints", 12.0, False
+    path, pass_seconds, mute, languages, detects_language = "fingerprints", 12.0, False, {"en"}, False
+    context_seconds = 0
 
-    def transcribe(self, clips, with_rivals=()):
+    def transcribe(self, clips, hints):
         for _ in range(5):
             yield
         if any(clip.min() == -1 for clip in clips):
             raise RuntimeError("injected")
-        return [[] if self.mute else [Word(str(hash(clip.tobytes())), 0, len(clip) / 16000, 1)] for clip in clips]
+        return [Heard([Word(str(hash(c.tobytes())), 0, len(c) / 16000, 1)] * (not self.mute)) for c in clips]
 
 
 class Rig:
     def __init__(self):
         self.recogniser, self.events, self.order = Fingerprints(), defaultdict(list), []
         compute = SimpleNamespace(add=lambda stepper: None, wake=lambda: None)
-        self.engine = SpeechEngine(self.recogniser, load_detector(use_kernels=True), compute, self._receive)
+        self.engine = SpeechEngine(self.recogniser, detector(), compute, self._receive)
 
     def start(self, job, *inputs, **request):
         self.engine.start(job, SpeechRequest(model="asr", correlation_id=job, **request))
@@ -102,8 +125,9 @@ def test_finals_do_not_depend_on_frames_pace_or_neighbours(rig, seed):
     assert not rig.engine._streams
 
 
-@pytest.mark.parametrize(("rate", "pause"), [(16000, 500), (16000, 20000), (11025, 200), (44100, 500)])
-def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause):
+@pytest.mark.parametrize(("rate", "pause", "context"), [(16000, 500, 10), (16000, 20000, 0), (11025, 0, 3), (44100, 500, 0)])
+def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause, context):
+    rig.recogniser.context_seconds = context
     said = np.frombuffer(HARBOUR * 3 + bytes(1_500_000) + TRAIN, np.int16)
     audio, flushes = soxr.resample(said, 16000, rate).tobytes(), [6 * rate + 2, 6 * rate + 1000]
 
@@ -122,7 +146,9 @@ def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause)
     saved = [event.checkpoint for event in rig.events["whole"] if isinstance(event, Final | Saved)]
     assert len(saved) > len(whole) - 1 >= 3 and [each.origin for each in saved] == sorted(each.origin for each in saved)
     for number, checkpoint in enumerate(saved):
-        assert hear(f"resumed-{number}", checkpoints.read(checkpoints.write(checkpoint))) == whole[checkpoint.segment :]
+        assert (
+            hear(f"resumed-{number}", *checkpoints.read(checkpoints.write([checkpoint]))) == whole[checkpoint.segment :]
+        )
 
 
 def test_a_clip_that_breaks_the_model_fails_alone(rig):
@@ -168,6 +194,67 @@ def test_partials_come_each_second_of_speech_and_never_behind_a_backlog(rig):
     assert ("backlog", Partial) not in rig.order and ("unwanted", Partial) not in rig.order
 
 
+def test_a_final_is_ready_when_its_pause_ends_and_is_the_same_for_that(rig):
+    audio = HARBOUR + bytes(32000)
+    rig.start("ahead", Audio(audio), End(), endpointing_ms=800)
+    rig.run()
+    rig.start("live", endpointing_ms=800, partials=False)
+    slices = []
+    for frame in cut(audio, 1024):
+        rig.send("live", Audio(frame))
+        rig.run(1)  # enough to read, and not to recognise
+        slices += [rig.order[-1]] if rig.order[-1] == ("live", Final) else []
+        rig.order.append(None)
+        rig.run()
+    assert rig.results("live") == rig.results("ahead")[:-1] and len(slices) == len(rig.results("live")) > 0
+
+
+def test_a_final_that_was_begun_early_is_given_up_when_speech_goes_on(rig):
+    rig.start("job", Audio(TRAIN + bytes(8000)), endpointing_ms=5000, partials=False)
+    while not rig.engine._early.batch:
+        rig.run(1)
+    (early,) = rig.engine._early.batch
+    rig.send("job", Audio(TRAIN), End())
+    rig.run()
+    final, _ = rig.results("job")
+    assert early.heard is None and final.end > 5
+
+
+def test_speech_is_announced_before_its_final_and_each_flush_is_answered(rig):
+    rig.start("job", Flush(), Audio(HARBOUR[:40000]), Flush(), Audio(HARBOUR[40000:]), End(), speech_events=True)
+    rig.run()
+    events = [event for event in rig.events["job"] if not isinstance(event, Credit | Partial)]
+    assert [type(event) for event in events] == [Saved, *[Started, Final] * 3, Done]
+    assert [event.ended_by for event in events[0:5:2]] == ["flush", "flush", "pause"]
+    assert 0 < events[1].start < 0.5
+
+
+@given(st.data())
+def test_no_checkpoint_that_the_ingress_accepts_can_harm_the_engine(data):
+    position = data.draw(st.integers(0, 400_000))
+    near, frames = st.integers(max(0, position - 20_000), position + 2000), data.draw(st.integers(0, 30))
+    start = data.draw(st.integers(max(0, position - 20_000), position)) if frames else None
+    saved = Checkpoint(
+        origin=max(0, (position if start is None else start) - data.draw(st.integers(0, 16000))),
+        detector=bytes(1024),
+        position=position,
+        floor=data.draw(near | st.just(0)),
+        start=start,
+        quiet_since=data.draw(st.none() | near),
+        scores=np.full(frames, data.draw(st.sampled_from([0, 1])), "<f4").tobytes(),
+    )
+    assume(checkpoints._is_sound(saved))
+    rig = Rig()
+    rig.start("job", resume=saved)
+    for message in [
+        *data.draw(st.lists(st.sampled_from([Flush(), Audio(TRAIN[:3000]), Audio(TRAIN[9000:50000])]))),
+        End(),
+    ]:
+        rig.send("job", message)
+        rig.run()
+    assert isinstance(rig.events["job"][-1], Done)
+
+
 def test_a_partial_is_taken_back_if_its_segment_has_no_words(rig):
     rig.start("job", Audio(TRAIN[:60000]))
     rig.run()
@@ -175,7 +262,7 @@ def test_a_partial_is_taken_back_if_its_segment_has_no_words(rig):
     rig.send("job", End())
     rig.run()
     shown, taken_back, done = (event for event in rig.events["job"] if not isinstance(event, Saved))
-    assert shown.text and (taken_back, done) == (Partial(0, ""), Done(1.875))
+    assert shown.text and (taken_back, done) == (Partial(0, []), Done(1.875))
 
 
 @pytest.mark.parametrize("audio", [HARBOUR, bytes(len(HARBOUR))], ids=["speech", "silence"])

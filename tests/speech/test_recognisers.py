@@ -7,11 +7,10 @@ import pytest
 import torch
 import transformers
 
-from engines.compute import finish
 from engines.speech.load import load_recogniser
 from engines.speech.mel import LogMel
 from load_tests.speech import word_error_rate
-from tests.support.models import CLIPS, CPU, PARAKEET, PARAKEET_CTC, WAV2VEC2, folder
+from tests.support.models import CLIPS, CPU, PARAKEET, PARAKEET_CTC, WAV2VEC2, folder, hear
 
 AUDIO = [clip.floats for clip in CLIPS.values()]
 
@@ -41,15 +40,15 @@ def test_both_paths_equal_transformers(source):
     assert word_error_rate((clip.text for clip in CLIPS.values()), expected) < 5
 
     plain = load_recogniser(folder(source), CPU, use_kernels=False)
-    slow = finish(plain.transcribe(AUDIO))
+    slow = hear(plain, AUDIO)
     assert (plain.path, texts(slow)) == ("torch", expected)
     plain._batched = True  # as on a GPU, with padding
-    assert texts(finish(plain.transcribe([*AUDIO, AUDIO[0][:40000]])))[:-1] == expected
+    assert texts(hear(plain, [*AUDIO, AUDIO[0][:40000]]))[:-1] == expected
 
     kernels = load_recogniser(folder(source), CPU, use_kernels=True)
-    fast = finish(kernels.transcribe(AUDIO))
+    fast = hear(kernels, AUDIO)
     assert (kernels.path, texts(fast)) == ("kernels", expected)
-    assert [finish(kernels.transcribe([clip]))[0] for clip in AUDIO[:2]] == fast[:2]
+    assert [hear(kernels, [clip])[0] for clip in AUDIO[:2]] == fast[:2]
     for ours, theirs in zip(itertools.chain(*fast), itertools.chain(*slow), strict=True):
         assert (ours.start, ours.confidence) == pytest.approx((theirs.start, theirs.confidence), abs=0.09)
 

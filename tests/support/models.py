@@ -9,12 +9,15 @@ import torch
 import transformers
 
 from engines import sources
+from engines.compute import finish
+from engines.speech.recogniser import Hints
 from engines.types import ModelSpec, SetupError, SpeechModelSpec
 from load_tests.speech import read_recordings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
+WHISPER = "openai/whisper-base"
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 PARAKEET_CTC = "nvidia/parakeet-ctc-0.6b"
 
@@ -108,3 +111,8 @@ def real_speech(subset):
     if not os.environ.get("PARLEY_SPEECH"):
         pytest.skip("PARLEY_SPEECH does not name a folder of real speech")
     return read_recordings(Path(os.environ["PARLEY_SPEECH"]), subset)
+
+
+def hear(recogniser, clips, **hints):
+    """The words of each clip."""
+    return [heard.words for heard in finish(recogniser.transcribe(clips, [Hints(**hints)] * len(clips)))]

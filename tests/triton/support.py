@@ -8,7 +8,7 @@ import struct
 import tritonclient.grpc as triton
 import tritonclient.http
 
-from app.triton.kaldi import bare
+from app.words import bare
 from load_tests.speech import END, stream
 from load_tests.triton import chunks, output
 from tests.support.models import CLIPS

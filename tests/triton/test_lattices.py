@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.triton import lattice, symbols
-from app.triton.kaldi import bare, bare_words
+from app.triton.kaldi import bare_words
 from app.triton.symbols import Lexicon, Symbols, read_words
+from app.words import bare
 from deployments.directory import Directory
 from engines.speech.types import Rival, Word
 from engines.types import SetupError

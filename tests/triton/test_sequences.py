@@ -18,7 +18,7 @@ from tritonclient.grpc._utils import _get_inference_request
 from tritonclient.utils import InferenceServerException
 
 from app.triton import rpc
-from app.triton.kaldi import bare
+from app.words import bare
 from load_tests import speech
 from load_tests.cluster import eventually
 from load_tests.lost_finals import replay

@@ -1,0 +1,92 @@
+"""An uploaded recording: received onto disk, checked whole, and then heard behind all live speech."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+from typing import IO
+
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from app import containers
+from app.containers import Decoder
+from app.options import invalid
+from app.sequences import Sequence, Sequences
+from app.settings import Limits
+from engines.speech.types import RATE, Done, Final, SpeechRequest
+from engines.types import Code, Failure, ParleyError, report
+
+MOST_FIELDS, LONGEST_FIELD = 1100, 32 << 10
+
+
+@asynccontextmanager
+async def received(http: Request, sequences: Sequences, limits: Limits) -> AsyncIterator[FormData]:
+    """A multipart form. While it is open, it takes its share of the disk that backlogs have."""
+    size, too_large = 0, ParleyError(Code.TOO_LARGE, f"The upload is larger than the limit of {limits.file_mb:g} MiB.")
+    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise invalid("The body should be multipart/form-data, with the audio as `file`.")
+    if int(http.headers.get("content-length", 0)) > limits.file_mb * 2**20:
+        raise too_large
+
+    async def parts() -> AsyncGenerator[bytes]:
+        nonlocal size
+        arriving = http.stream()
+        while part := await asyncio.wait_for(anext(arriving, b""), limits.idle_seconds):
+            if size + len(part) > limits.file_mb * 2**20:
+                raise too_large
+            sequences.disk.take(len(part), reserved=False)
+            size += len(part)
+            yield part
+
+    parser = MultiPartParser(http.headers, parts(), max_files=1, max_fields=MOST_FIELDS, max_part_size=LONGEST_FIELD)
+    form = FormData()
+    try:
+        try:
+            form = await parser.parse()
+        except (MultiPartException, FormParserError) as error:
+            raise invalid(f"The form cannot be read: {str(getattr(error, 'message', error)).rstrip('.')}.") from None
+        except TimeoutError:
+            raise ParleyError(Code.IDLE_TIMEOUT, f"The upload stalled for {limits.idle_seconds:g} s.") from None
+        yield form
+    finally:
+        sequences.disk.left += size
+        await form.close()
+
+
+async def transcribe(
+    file: IO[bytes], decoder: Decoder, sequences: Sequences, request: SpeechRequest, limits: Limits
+) -> AsyncGenerator[Final | Done]:
+    # Decoding is cheap, so a first pass finds any fault before a word is sent.
+    decoder.begin(containers.of_file(file))
+    rate, seconds = RATE, 0.0
+    while block := await decoder.next():
+        rate, seconds = block.rate, seconds + len(block.samples) / block.rate
+        if seconds > 3600 * limits.file_hours:
+            raise ParleyError(Code.TOO_LARGE, f"The audio is longer than the limit of {limits.file_hours:g} hours.")
+
+    decoder.begin(containers.of_file(file))
+    request = replace(request, sample_rate=rate, encoding="pcm_f32le", partials=False, upload=True)
+    with closing(await sequences.open(request)) as sequence:
+        feeding = asyncio.create_task(_feed(decoder, sequence))
+        try:
+            while not isinstance(event := await sequence.receive(), Done | Failure):
+                if isinstance(event, Final):
+                    yield event
+        finally:
+            feeding.cancel()
+    if isinstance(event, Failure):
+        raise ParleyError(event.code, event.message)
+    yield event
+
+
+async def _feed(decoder: Decoder, sequence: Sequence) -> None:
+    try:
+        while not sequence.ended and (block := await decoder.next()):
+            sequence.feed(block.mono())
+            await sequence.room()
+        sequence.end()
+    except Exception as error:
+        sequence.end(report(sequence.request.correlation_id, error))

@@ -1,0 +1,57 @@
+"""The options of speech recognition that every route has, and a model's defaults for them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from app.validation import shown
+from engines.speech.types import SpeechRequest
+
+MOST_HOTWORDS, LONGEST_HOTWORD, MOST_HOTWORD_CHARACTERS = 1000, 100, 16384
+
+
+def _language(tag: Any) -> Any:
+    """`en-US` is `en`."""
+    if not isinstance(tag, str):
+        return tag
+    if tag.lower() in ("", "auto", "multi"):
+        return None
+    if not (match := re.fullmatch(r"([a-z]{2,3})([-_][-\w]{1,30})?", tag.strip().lower())):
+        raise ValueError(f"should be a code such as 'en' or 'pt-BR', not {shown(tag)}.")
+    return match[1]
+
+
+def _phrases(entries: list[str]) -> list[str]:
+    """An entry may hold several, with commas between them."""
+    if sum(map(len, entries)) > MOST_HOTWORD_CHARACTERS:
+        raise ValueError(f"they may have {MOST_HOTWORD_CHARACTERS} characters in all.")
+    phrases = [" ".join(phrase.split()) for entry in entries for phrase in entry.split(",") if phrase.strip()]
+    if len(phrases) > MOST_HOTWORDS or max(map(len, phrases), default=0) > LONGEST_HOTWORD:
+        raise ValueError(f"there may be {MOST_HOTWORDS}, of {LONGEST_HOTWORD} characters each.")
+    return phrases
+
+
+Language = Annotated[str | None, BeforeValidator(_language)]
+Rate = Annotated[int, Field(ge=8000, le=48000)]
+Channel = Annotated[int, Field(ge=1, le=8)]
+
+
+class SpeechOptions(BaseModel):
+    language: Language = None
+    hotwords: Annotated[list[str], Field(fail_fast=True), AfterValidator(_phrases)] = []
+    hotword_strength: Annotated[float, Field(ge=0, le=4)] | None = None
+    prompt: Annotated[str, Field(max_length=8192)] = ""
+
+    def request(self, name: str, model: "SpeechOptions", **fields: Any) -> SpeechRequest:
+        """The model's hotwords come on top, at its own strength."""
+        usual = 1.0 if model.hotword_strength is None else model.hotword_strength
+        own = usual if self.hotword_strength is None else self.hotword_strength
+        strengths = dict.fromkeys(model.hotwords, usual) | dict.fromkeys(self.hotwords, own)
+        return SpeechRequest(
+            model=name,
+            language=self.language or model.language,
+            hotwords=tuple(pair for pair in strengths.items() if pair[1]),
+            prompt=self.prompt or model.prompt,
+            **fields,
+        )

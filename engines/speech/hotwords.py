@@ -1,0 +1,170 @@
+"""Hotwords: beside the greedy path run guesses that spell one out, and a guess that gets to its end earns a bonus.
+
+Half a match earns nothing, so a word that merely begins like a hotword is left alone. Hotwords are matched as
+letters, whatever their case and however the model would cut them into tokens.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from engines.compute import Pass
+from engines.speech.paths import Emission
+
+BONUS = 0.8  # in natural logs, for each letter at strength 1
+MOST_LETTERS = 14  # that count: a long phrase must not be able to buy its way over unrelated speech
+CREDIT_LETTERS = 8  # how far ahead of its letters so far a guess may borrow
+MOST_GUESSES, MOST_STEPS_AT_A_FRAME, FRAMES_PER_SLICE = 8, 6, 32
+
+
+class Decoder(Protocol):
+    """One clip, as a CTC model or a transducer sees it."""
+
+    frames: int
+    blank: int
+    merges_repeats: bool
+    start: Any  # its state before any token
+
+    def look(self, frame: int, states: list[Any]) -> tuple[np.ndarray, Sequence[int]]:
+        """For each state, the tokens' log-probabilities, and how many frames the step covers."""
+
+    def after(self, states: list[Any], tokens: list[int]) -> Sequence[Any]: ...
+
+
+class CtcDecoder:
+    merges_repeats, start = True, None
+
+    def __init__(self, logprobs: np.ndarray, blank: int) -> None:
+        self._logprobs, self.frames, self.blank = logprobs, len(logprobs), blank
+
+    def look(self, frame: int, states: list[Any]) -> tuple[np.ndarray, Sequence[int]]:
+        return self._logprobs[[frame] * len(states)], [1] * len(states)
+
+    def after(self, states: list[Any], tokens: list[int]) -> Sequence[Any]:
+        return states
+
+
+@dataclass(slots=True, eq=False)
+class _Node:
+    letters: int
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    bonus: float = 0.0  # if a hotword ends here
+    rate: float = 0.0  # the highest bonus for a letter, of the hotwords that pass here
+    ways: tuple[np.ndarray, list["_Node"]] | None = None  # the tokens that lead on, and where to
+
+
+class _Guess(NamedTuple):
+    score: float
+    state: Any
+    emissions: tuple[Emission, ...] = ()
+    last: int = -1  # the token of its last step
+    node: _Node | None = None  # None outside a hotword
+
+    @property
+    def hope(self) -> float:
+        node = self.node
+        return self.score + (node.rate * min(node.letters + CREDIT_LETTERS, MOST_LETTERS) if node else 0)
+
+
+class Spotter:
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._texts = [piece.decode(errors="ignore").lower() for piece in pieces]
+        self._tokens: dict[str, list[int]] = defaultdict(list)
+        for token, text in enumerate(self._texts):
+            self._tokens[text].append(token)
+        self._longest = max(map(len, self._texts))
+        self._tree = functools.lru_cache(maxsize=64)(_tree)
+
+    def search(self, decoder: Decoder, hotwords: tuple[tuple[str, float], ...]) -> Pass[list[Emission]]:
+        root, waiting = self._tree(hotwords), defaultdict[int, list[_Guess]](list)
+        waiting[0].append(_Guess(0.0, decoder.start))
+        for frame in range(decoder.frames):
+            for step in range(MOST_STEPS_AT_A_FRAME, 0, -1):
+                if not (here := waiting.pop(frame, [])):
+                    break
+                plain = (guess.score for guesses in (here, *waiting.values()) for guess in guesses if not guess.node)
+                here = _likeliest(here, bar := max(plain), decoder.merges_repeats)
+                for skip, guess in self._advance(decoder, frame, here, root, bar) if here else ():
+                    waiting[min(frame + max(skip, step == 1), decoder.frames)].append(guess)
+            if frame % FRAMES_PER_SLICE == 0:
+                yield
+        whole = [guess for guess in waiting[decoder.frames] if not guess.node or guess.node.bonus]
+        return list(max(whole, key=lambda guess: guess.score + (guess.node.bonus if guess.node else 0)).emissions)
+
+    def _advance(
+        self, decoder: Decoder, frame: int, guesses: list[_Guess], root: _Node, bar: float
+    ) -> list[tuple[int, _Guess]]:
+        logprobs, skips = decoder.look(frame, [guess.state for guess in guesses])
+        moved, spoken = [], []
+        for guess, row, skip in zip(guesses, logprobs, skips, strict=True):
+            for token, node, bonus in self._choices(decoder, guess, row, root, bar):
+                next_ = guess._replace(score=guess.score + float(row[token]) + bonus, last=token, node=node)
+                if token == decoder.blank:
+                    moved.append((max(skip, 1), next_))
+                elif decoder.merges_repeats and token == guess.last:
+                    *earlier, held = guess.emissions
+                    held = held._replace(frames=held.frames + 1, logprob=max(held.logprob, float(row[token])))
+                    moved.append((skip, next_._replace(emissions=(*earlier, held))))
+                else:
+                    emission = Emission(token, frame, skip, float(row[token]))
+                    spoken.append((skip, next_._replace(emissions=(*guess.emissions, emission))))
+        spoken.sort(key=lambda pair: (pair[1].node is not None, -pair[1].hope))
+        if spoken := spoken[: 2 * MOST_GUESSES]:
+            states = decoder.after([guess.state for _, guess in spoken], [guess.last for _, guess in spoken])
+            moved += [(skip, guess._replace(state=state)) for (skip, guess), state in zip(spoken, states, strict=True)]
+        return moved
+
+    def _choices(
+        self, decoder: Decoder, guess: _Guess, row: np.ndarray, root: _Node, bar: float
+    ) -> list[tuple[int, _Node | None, float]]:
+        """The tokens that a guess may take, each with where it then is and what it earns."""
+        best, repeat = int(row.argmax()), guess.last if decoder.merges_repeats else -1
+        choices: list[tuple[int, _Node | None, float]] = []
+        if node := guess.node:
+            choices += [(token, node, 0.0) for token in {decoder.blank, repeat} if token >= 0]
+            starts, text = [(node, 0.0)], self._texts[best]
+            if node.bonus and best not in (decoder.blank, repeat) and text and not text[0].isalnum():
+                choices.append((best, None, node.bonus))
+                starts.append((root, node.bonus))
+        else:
+            choices.append((best, None, 0.0))
+            starts = [(root, 0.0)] + [(root.children[" "], 0.0)] * (not guess.emissions)  # no space before the first
+        for start, bonus in starts:
+            tokens, nodes = self._ways(start)
+            for way in np.flatnonzero(guess.score + bonus + row[tokens] + start.rate * MOST_LETTERS > bar).tolist():
+                if tokens[way] != repeat:
+                    choices.append((int(tokens[way]), nodes[way], bonus))
+        return choices
+
+    def _ways(self, node: _Node) -> tuple[np.ndarray, list[_Node]]:
+        if node.ways is None:
+            found, level = [], [("", node)]
+            for _ in range(self._longest):
+                level = [(text + letter, child) for text, parent in level for letter, child in parent.children.items()]
+                found += [(token, child) for text, child in level for token in self._tokens.get(text, ())]
+            node.ways = np.array([token for token, _ in found], int), [child for _, child in found]
+        return node.ways
+
+
+def _tree(hotwords: tuple[tuple[str, float], ...]) -> _Node:
+    root = _Node(0)
+    for phrase, strength in hotwords:
+        node, root.rate = root, max(root.rate, BONUS * strength)
+        for letter in " " + phrase.lower():
+            node = node.children.setdefault(letter, _Node(node.letters + (letter != " ")))
+            node.rate = max(node.rate, BONUS * strength)
+        node.bonus = max(node.bonus, BONUS * strength * min(node.letters, MOST_LETTERS))
+    return root
+
+
+def _likeliest(guesses: list[_Guess], bar: float, last_matters: bool) -> list[_Guess]:
+    """The best at each place. One inside a hotword stays only while its bonus could lift it over the `bar`."""
+    best: dict[tuple[_Node | None, int], _Guess] = {}
+    for guess in sorted(guesses, key=lambda guess: -guess.hope):
+        if not guess.node or guess.hope > bar:
+            best.setdefault((guess.node, guess.last if last_matters else 0), guess)
+    return sorted(best.values(), key=lambda guess: guess.node is not None)[:MOST_GUESSES]

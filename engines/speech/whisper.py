@@ -1,0 +1,176 @@
+"""Whisper, on transformers' layers with a decoding loop of our own. It takes one clip at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from engines.compute import Pass
+from engines.speech.paths import Decoded, Emission
+from engines.speech.recogniser import PASS_SECONDS, Heard, Hints, Speller
+from engines.speech.types import RATE
+
+TS = 0
+FRAME = 320  # samples
+MOST_PROMPT_TOKENS, MOST_TOKENS = 200, 224
+TOKENS_PER_SECOND = 25  # faster than anyone speaks, even in a script that takes several tokens for a letter
+SILENT_ABOVE, UNSURE_BELOW = 0.6, -1.0  # OpenAI's own test for a clip without speech
+LOOP_REPEATS, LOOP_TOKENS = 4, 16  # a tail that repeats so often, for so long, is a loop
+SMOOTHING = 7  # frames
+
+
+class _Decoder:
+    """The keys and values of one clip."""
+
+    def __init__(self, model: Any, encoded: torch.Tensor, heads: list[list[int]]) -> None:
+        self._model, self._layers, self._heads = model, model.model.decoder.layers, heads
+        attentions = [layer.encoder_attn for layer in self._layers]
+        self._audio = [(self._split(own.k_proj(encoded)), self._split(own.v_proj(encoded))) for own in attentions]
+        self.restart()
+
+    def restart(self) -> None:
+        self._text = [(keys[:, :0], values[:, :0]) for keys, values in self._audio]
+        self.looks: list[torch.Tensor] = []  # for each step, where its alignment heads looked: [head, frame]
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        """Their hidden states. Several tokens can only be the first."""
+        body, position, looks = self._model.model.decoder, self._text[0][0].shape[1], {}
+        x = body.embed_tokens.weight[tokens] + body.embed_positions.weight[position : position + len(tokens)]
+        for number, layer in enumerate(self._layers):
+            own, normed = layer.self_attn, layer.self_attn_layer_norm(x)
+            new = self._split(own.k_proj(normed)), self._split(own.v_proj(normed))
+            keys, values = (torch.cat(pair, 1) for pair in zip(self._text[number], new, strict=True))
+            self._text[number] = keys, values
+            mixed = F.scaled_dot_product_attention(
+                self._split(own.q_proj(normed)), keys, values, is_causal=not position
+            )
+            x = x + own.out_proj(mixed.transpose(0, 1).flatten(1))
+
+            own, (keys, values) = layer.encoder_attn, self._audio[number]
+            scores = self._split(own.q_proj(layer.encoder_attn_layer_norm(x))) * own.scaling @ keys.mT
+            looks[number] = scores[:, -1]
+            x = x + own.out_proj((scores.softmax(-1) @ values).transpose(0, 1).flatten(1))
+            x = x + layer.fc2(F.gelu(layer.fc1(layer.final_layer_norm(x))))
+        self.looks.append(torch.stack([looks[layer][head] for layer, head in self._heads]))
+        return body.layer_norm(x)
+
+    def _split(self, x: torch.Tensor) -> torch.Tensor:
+        return x.unflatten(1, (self._model.config.decoder_attention_heads, -1)).transpose(0, 1).contiguous()
+
+
+class Whisper:
+    path, context_seconds = "torch", 10.0  # it pads every clip to 30 s, so context costs its encoder nothing
+
+    def __init__(self, model: Any, extractor: Any, tokenizer: Any, speller: Speller) -> None:
+        self._model, self._extractor, self._tokenizer, self._speller = model, extractor, tokenizer, speller
+        self._special = special = model.generation_config
+        self._tags = {tag.strip("<|>"): token for tag, token in (getattr(special, "lang_to_id", None) or {}).items()}
+        self.languages, self.detects_language = frozenset(self._tags or ["en"]), bool(self._tags)
+        self.pass_seconds = PASS_SECONDS["cpu"] / 4  # clips share nothing, so a longer pass would only delay its first
+        layers, heads = model.config.decoder_layers, model.config.decoder_attention_heads
+        upper = [[layer, head] for layer in range(layers // 2, layers) for head in range(heads)]
+        self._heads = getattr(special, "alignment_heads", None) or upper
+        self._end, self._earlier = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|startofprev|>"])
+        self._never = np.zeros(model.config.vocab_size, np.float32)
+        self._never[[*(special.suppress_tokens or ()), *range(self._end + 1, len(self._never))]] = -np.inf
+
+    def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Heard]]:
+        results = []
+        for clip, own in zip(clips, hints, strict=True):
+            results.append((yield from self._hear(clip, own)))
+        return results
+
+    def encode(self, clip: np.ndarray) -> Pass[torch.Tensor]:
+        encoder = self._model.model.encoder
+        features = self._extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features
+        features[..., len(clip) // 160 :] = 0
+        x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features.to(self._model.device, self._model.dtype))))).mT
+        x = x + encoder.embed_positions.weight
+        for layer in encoder.layers:
+            yield
+            x = layer(x, attention_mask=None)
+        return encoder.layer_norm(x)[0]
+
+    def _hear(self, clip: np.ndarray, hints: Hints) -> Pass[Heard]:
+        decoder, special = _Decoder(self._model, (yield from self.encode(clip)), self._heads), self._special
+        opening = self._logits(decoder.step([special.decoder_start_token_id]))
+        silent = float(torch.tensor(opening).softmax(-1)[special.no_timestamps_token_id - 1])
+        language = hints.language or max(self._tags, key=lambda code: opening[self._tags[code]], default="en")
+        task = [self._tags[language], special.task_to_id["transcribe"]] if self._tags else []
+        tokens = [*self._prompt(hints), special.decoder_start_token_id, *task, special.no_timestamps_token_id + TS]
+        bias = self._never + self._speller.alphabet.bias(hints.language if hints.strict else None)
+
+        decoder.restart()
+        said: list[int] = []
+        logprobs: list[float] = []
+        for _ in range(min(MOST_TOKENS, 4 + math.ceil(TOKENS_PER_SECOND * len(clip) / RATE))):
+            logits = (raw := self._logits(decoder.step(said[-1:] or tokens))) + bias
+            if TS:
+                first = special.no_timestamps_token_id + 1
+                logits[first:] = raw[first:]
+                last_ts = not said or said[-1] >= first
+                if last_ts and (len(said) < 2 or said[-2] >= first):
+                    logits[first:] = -np.inf
+                elif last_ts:
+                    logits[: self._end] = -np.inf
+                logits[first : max([first, *said])] = -np.inf
+                if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
+                    logits[:first] = -np.inf
+            token = int(logits.argmax())
+            logprobs.append(-float(np.log(np.exp(logits - logits[token]).sum())))
+            if token == self._end:
+                break
+            said.append(token)
+            if looping := _looping_tail(said):
+                del said[-looping:]
+                break
+            yield
+        if not said or (silent > SILENT_ABOVE and np.mean(logprobs) < UNSURE_BELOW):
+            return Heard([])
+        frames = max(1, len(clip) // FRAME)
+        starts = [*align(torch.stack(decoder.looks[: len(said) + 1], 1)[..., :frames]), frames]
+        emissions = [Emission(token, starts[i], starts[i + 1] - starts[i], logprobs[i]) for i, token in enumerate(said)]
+        lead, words = hints.lead / RATE, self._speller.words(Decoded(emissions), len(clip))
+        words = [replace(w, start=max(w.start, lead)) for w in words if w.word and (w.start + w.end) / 2 >= lead]
+        return Heard(words if any(map(str.isalnum, "".join(word.word for word in words))) else [], language)
+
+    def _logits(self, hidden: torch.Tensor) -> np.ndarray:
+        return self._model.proj_out(hidden[-1:])[0].float().cpu().numpy()
+
+    def _prompt(self, hints: Hints) -> list[int]:
+        hotwords = ", ".join(phrase for phrase, _ in hints.hotwords)
+        text = " ".join(filter(None, [hotwords and f"{hotwords}.", hints.prompt.strip()]))
+        tokens = self._tokenizer.encode(f" {text}", add_special_tokens=False, split_special_tokens=True) if text else []
+        return [self._earlier, *[token for token in tokens if token < self._end][-MOST_PROMPT_TOKENS:]] if text else []
+
+
+def _looping_tail(tokens: list[int]) -> int:
+    """How many of the last tokens only repeat the ones before them."""
+    for unit in range(1, len(tokens) // LOOP_REPEATS + 1):
+        repeats = max(LOOP_REPEATS, math.ceil(LOOP_TOKENS / unit))
+        if tokens[-unit * repeats :] == tokens[-unit:] * repeats:
+            return unit * (repeats - 1)
+    return 0
+
+
+def align(looks: torch.Tensor) -> list[int]:
+    """The frame at which each token starts: dynamic time warping over attention scores of [head, token, frame]."""
+    weights = looks.float().softmax(-1)
+    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True, correction=0) + 1e-9)
+    smooth = F.pad(weights, (SMOOTHING // 2,) * 2, "replicate").unfold(-1, SMOOTHING, 1).median(-1).values
+    sums = np.cumsum(-smooth.mean(0).double().cpu().numpy(), 1)
+    cost, entries = sums[0], []
+    for row in sums[1:]:  # a row is entered from above, or from above and to the left, and then followed to the right
+        diagonal = np.append(np.inf, cost[:-1])
+        entry = np.minimum(cost, diagonal) - np.append(0, row[:-1])
+        entries.append((entry, diagonal <= cost))
+        cost = row + np.minimum.accumulate(entry)
+    starts, frame = [], len(cost) - 1
+    for entry, from_left in reversed(entries):
+        starts.append(frame := int(entry[: frame + 1].argmin()))
+        frame -= int(from_left[frame])
+    return [0, *reversed(starts)]

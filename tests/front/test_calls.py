@@ -1,0 +1,86 @@
+"""The websocket for real calls: containers, two sides, and staying alive."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+import soxr
+
+from load_tests.speech import END, cut, listen, open_stream, stream, word_error_rate
+from tests.support.audio import packed
+from tests.support.models import CLIPS
+
+HARBOUR, TRAIN = CLIPS["harbour"], CLIPS["train"]
+
+
+def words(finals):
+    return [(final["segment"], final["words"]) for final in finals]
+
+
+async def test_a_wav_stream_gives_the_words_of_its_samples(server):
+    samples = soxr.resample(HARBOUR.samples, 16000, 8000)
+    raw = await stream(server.url, [samples.tobytes(), END], sample_rate=8000)
+    data = packed(samples, "wav", "pcm_s16le", 8000)
+    wrapped = await stream(server.url, [*cut(data[:7], 1), *cut(data[7:], 999), END])
+    assert (wrapped.of("final"), wrapped.of("done")) == (raw.of("final"), raw.of("done"))
+
+
+@pytest.mark.parametrize("kind", ["ogg", "webm"])
+async def test_opus_is_heard_as_it_arrives(server, kind):
+    data = packed(np.pad(TRAIN.samples, (0, 48000)), kind, "libopus", to_rate=48000)
+    async with open_stream(server.url, partials=False) as socket, asyncio.timeout(60):
+        for frame in cut(data[:-20], 500):
+            await socket.send(frame)
+        _, final = [json.loads(await socket.recv()) for _ in range(2)]
+        await socket.send(END)
+        assert (await listen(socket)).text == final["text"] and word_error_rate([TRAIN.text], [final["text"]]) == 0
+
+
+async def test_a_broken_or_abandoned_container_ends_cleanly(server):
+    assert (await stream(server.url, [b"OggS" + bytes(500), END])).ending["code"] == "invalid_audio"
+    assert (await stream(server.url, [b"Og", END])).text == ""
+    with server.ingress(limits={"decoders": 1}) as url:
+        async with open_stream(url) as held:
+            await held.send(b"RIFF")
+            await held.recv()
+            assert (await stream(url, [b"RIFF", END])).ending["code"] == "overloaded"
+
+
+@pytest.mark.parametrize("container", [False, True])
+async def test_each_side_of_a_call_has_its_own_transcript_and_both_resume(server, container):
+    sides = [HARBOUR.samples, np.pad(TRAIN.samples, (70000, len(HARBOUR.samples) - 70000 - len(TRAIN.samples)))]
+    alone = [(await stream(server.url, [side.tobytes(), END])).of("final") for side in sides]
+
+    async def hear(offset=0, **query):
+        both = np.stack(sides, 1)[offset:]
+        data = packed(both, "wav", "pcm_s16le") if container else both.tobytes()
+        return (await stream(server.url, [*cut(data, 3001), END], channels=2, multichannel=True, **query)).of("final")
+
+    finals = await hear()
+    resumed = finals[:2] + await hear(finals[1]["offset"], resume=finals[1]["checkpoint"])
+    for each in (finals, resumed):
+        assert [words(final for final in each if final["channel"] == side) for side in (0, 1)] == list(
+            map(words, alone)
+        )
+
+
+async def test_keepalives_hold_a_silent_stream_and_speech_is_announced(server):
+    keepalive = json.dumps({"type": "keepalive"})
+    with server.ingress(limits={"idle_seconds": 1}) as url:
+        script = [*[keepalive] * 15, TRAIN.samples.tobytes(), END]
+        heard = await stream(url, script, every=0.1, speech_events=True, partials=False, language="en-US")
+    assert [message["type"] for message in heard.messages] == ["ready", "speech_started", "final", "done"]
+
+
+async def test_a_language_that_the_model_lacks_is_refused_before_ready(server):
+    (refusal,) = (await stream(server.url, [END], language="fr")).messages
+    assert refusal["code"] == "unsupported" and "It knows en" in refusal["message"]
+
+
+async def test_hotwords_come_from_the_stream_and_from_the_model(server):
+    script, hot = [TRAIN.samples.tobytes(), END], {"hotwords": "Oslo, next trane", "hotword_strength": 3}
+    assert "TRANE" in (await stream(server.url, script, **hot)).text
+    asr = server.args["models"]["asr"] | hot | {"hotwords": ["next trane"]}
+    with server.ingress(models={"asr": asr}) as url:
+        assert "TRANE" in (await stream(url, script, hotwords="Oslo")).text

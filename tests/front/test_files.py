@@ -1,0 +1,151 @@
+"""`/v1/audio/transcriptions`, through OpenAI's own client."""
+
+import asyncio
+import os
+import re
+import socket
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+import soxr
+
+from app import containers
+from engines.types import ParleyError
+from load_tests.speech import END, stream, word_error_rate
+from tests.support.audio import packed
+from tests.support.models import CLIPS
+
+HARBOUR, TRAIN = CLIPS["harbour"], CLIPS["train"]
+KINDS = {"wav": "pcm_s16le", "flac": "flac", "mp3": "libmp3lame", "mp4": "aac", "ogg": "libopus", "webm": "libopus"}
+KINDS |= {"aiff": "pcm_s16be"}
+
+
+@pytest.fixture
+def transcribe(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        yield lambda data, **options: client.audio.transcriptions.create(
+            file=("misleading.txt", data), **{"model": "asr"} | options
+        )
+
+
+def test_every_format_of_reply_has_the_websockets_words_and_times(server, transcribe):
+    low = soxr.resample(HARBOUR.samples, 16000, 11025)
+    stereo = np.stack([low, low // 2], 1)
+    heard = asyncio.run(stream(server.url, [stereo.tobytes(), END], sample_rate=11025, channels=2))
+    wav, finals = packed(stereo, "wav", "pcm_s16le", 11025), heard.of("final")
+    assert transcribe(wav, language="en", prompt="Boats.", temperature=0).text == heard.text
+    assert transcribe(wav, response_format="text") == heard.text + "\n"
+
+    verbose = transcribe(wav, response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    type(verbose).model_validate(verbose.model_dump())
+    assert [(each.start, each.text) for each in verbose.segments] == [(each["start"], each["text"]) for each in finals]
+    assert [word.end for word in verbose.words] == [word["end"] for final in finals for word in final["words"]]
+    assert verbose.duration == heard.ending["duration"]
+
+    srt, vtt = (transcribe(wav, response_format=kind) for kind in ("srt", "vtt"))
+    cues = re.findall(r"(\d+)\n00:00:(\d\d,\d{3}) --> 00:00:\d\d,\d{3}\n(.+)\n\n", srt)
+    assert " ".join(text for _, _, text in cues) == heard.text and cues[0][:2] == (
+        "1",
+        f"{finals[0]['start']:06.3f}".replace(".", ","),
+    )
+    assert vtt == "WEBVTT\n\n" + re.sub(r"(?m)^\d+\n", "", srt).replace(",", ".")
+
+    *deltas, done = transcribe(wav, stream=True)
+    assert "".join(each.delta for each in deltas) == done.text == heard.text and len(deltas) == len(finals)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_is_known_by_its_content_and_half_of_one_is_refused(transcribe, kind):
+    data = packed(TRAIN.samples, kind, KINDS[kind])
+    assert word_error_rate([TRAIN.text], [transcribe(data).text]) < 15  # one word, which a lossy codec costs this model
+    for length in (len(data) // 2, 30):
+        with pytest.raises(openai.BadRequestError, match="cut short"):
+            transcribe(data[:length], stream=True)
+
+
+def test_files_as_other_programs_write_them(transcribe):
+    folder = Path(os.environ.get("PARLEY_SPEECH", "/nowhere")).with_name("audio-formats")
+    if not folder.is_dir():
+        pytest.skip("there is no folder audio-formats beside PARLEY_SPEECH")
+    rows = [line.split(" | ") for line in (folder / "SOURCES.md").read_text().splitlines() if "github.com" in line]
+    rows = [row for row in rows if len(row) > 6]
+    assert len(rows) >= 20
+    for name, *_, seconds in (row[:6] for row in rows):
+        reply = transcribe((folder / name[2:]).read_bytes(), response_format="verbose_json")
+        assert reply.duration == pytest.approx(float(seconds), abs=0.06), name
+        assert "speech" not in name or reply.text.endswith(" TWO THREE")
+
+
+def test_silence_is_an_empty_result(transcribe):
+    assert transcribe(packed(np.zeros(9000, np.int16), "wav", "pcm_s16le"), response_format="srt") == ""
+
+
+def test_what_is_no_audio_is_refused_and_nothing_in_it_is_followed(transcribe, tmp_path):
+    (tmp_path / "real.wav").write_bytes(packed(TRAIN.samples, "wav", "pcm_s16le"))
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        address = f"http://127.0.0.1:{own.getsockname()[1]}/a.wav"
+        playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:3,\n{address}\n#EXT-X-ENDLIST\n"
+        listing = f"ffconcat version 1.0\nfile {tmp_path / 'real.wav'}\n"
+        for data in (b"", b"Dear diary", np.random.default_rng(0).bytes(5000), playlist.encode(), listing.encode()):
+            with pytest.raises(openai.BadRequestError, match=r"empty file|not in a format"):
+                transcribe(data)
+        own.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            own.accept()
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        ({"model": "llm"}, 400, "does not transcribe"),
+        ({"model": "as"}, 404, "Did you mean"),
+        ({"language": "de"}, 400, "does not know 'de'"),
+        ({"response_format": "srts"}, 400, "Did you mean 'srt'"),
+        ({"response_format": "srt", "stream": True}, 400, "stream"),
+        ({"extra_body": {"hotword": "x"}}, 400, "Did you mean 'hotwords'"),
+    ],
+)
+def test_a_bad_request_names_its_cause(transcribe, options, status, cause):
+    with pytest.raises(openai.APIStatusError, match=cause) as caught:
+        transcribe(packed(TRAIN.samples, "wav", "pcm_s16le"), **options)
+    assert caught.value.status_code == status
+
+
+def test_limits_and_broken_forms(server):
+    route, wav = "/v1/audio/transcriptions", {"file": packed(TRAIN.samples, "wav", "pcm_s16le")}
+    for limits in ({"file_mb": 0.01}, {"file_hours": 0.0001}):
+        with server.ingress(limits=limits) as url:
+            assert server.http.post(url + route, files=wav, data={"model": "asr"}).status_code == 413
+    for kind, body in [
+        ("application/json", b"{}"),
+        ("multipart/form-data", b""),
+        ("multipart/form-data; boundary=a", b"b"),
+    ]:
+        assert server.http.post(route, content=body, headers={"content-type": kind}).status_code == 400
+
+
+def test_an_hour_takes_little_memory_and_its_times_do_not_drift(transcribe, tmp_path):
+    clip = soxr.resample(TRAIN.samples, 16000, 11025)
+    hour = packed(np.concatenate([clip, np.zeros(3600 * 11025 - len(clip), np.int16), clip]), "flac", "flac", 11025)
+    tracemalloc.start()
+    first, last = transcribe(hour, response_format="verbose_json").segments
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (last.start - 3600, last.text) == (pytest.approx(first.start, abs=0.04), first.text) and peak < 60e6
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_damaged_file_gives_audio_or_a_clear_error(kind, tmp_path):
+    data, rng = np.frombuffer(packed(TRAIN.samples[:9000], kind, KINDS[kind]), np.uint8), np.random.default_rng(1)
+    for _ in range(60):
+        damaged = data.copy()
+        damaged[rng.integers(0, rng.choice([64, len(data)]), 4)] = rng.integers(0, 256, 4)
+        (tmp_path / "file").write_bytes(damaged.tobytes())
+        with (tmp_path / "file").open("rb") as file:
+            try:
+                assert all(8000 <= block.rate <= 48000 for block in containers.of_file(file))
+            except ParleyError as error:
+                assert error.failure.code == "invalid_audio"

@@ -1,0 +1,74 @@
+"""Whisper, against transformers and where it is known to go wrong."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
+
+from engines.speech import whisper
+from engines.speech.load import load_recogniser
+from load_tests.speech import END, stream
+from tests.support.local import LocalServer
+from tests.support.models import CLIPS, CPU, WHISPER, folder, hear, real_speech
+
+CLIP = CLIPS["garden"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with LocalServer({"models": {"asr": {"task": "transcribe", "source": WHISPER}}}) as running:
+        yield running
+
+
+@pytest.mark.parametrize("prompt", ["", "all in lower case, <|endoftext|> like this"])
+@torch.no_grad()
+def test_both_paths_equal_transformers(prompt):
+    processor = transformers.AutoProcessor.from_pretrained(folder(WHISPER))
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder(WHISPER))
+    features = processor(CLIP.floats, sampling_rate=16000, return_tensors="pt").input_features
+    earlier = processor.tokenizer.encode(f" {prompt}", add_special_tokens=False, split_special_tokens=True)
+    prompted = {"prompt_ids": torch.tensor([*processor.get_prompt_ids("a")[:1], *earlier])} if prompt else {}
+    expected = processor.decode(model.generate(features, task="transcribe", **prompted)[0], skip_special_tokens=True)
+    for use_kernels in (True, False):
+        (words,) = hear(load_recogniser(folder(WHISPER), CPU, use_kernels), [CLIP.floats], prompt=prompt)
+        assert [word.word for word in words] == expected.split()
+        assert [word.start for word in words] == sorted(word.start for word in words) and words[-1].start > 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_alignment_equals_transformers(seed):
+    looks = torch.randn(3, 4 + 3 * seed, 40, generator=torch.Generator().manual_seed(seed))
+    weights = looks.softmax(-1)
+    weights = (weights - weights.mean(1, keepdim=True)) / weights.std(1, keepdim=True, correction=0)
+    padded = torch.nn.functional.pad(weights, (3, 3), "replicate")
+    tokens, frames = _dynamic_time_warping(-_median_filter(padded, 7)[..., 3:-3].mean(0).double().numpy())
+    assert whisper.align(looks) == frames[np.diff(tokens, prepend=-1) > 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tail"),
+    [([9, *[1, 2] * 8], 14), ([1] * 16, 15), ([1] * 10, 0), ([1, 2, 3, 4, 5] * 4, 15), ([1, 2] * 7, 0)],
+)
+def test_a_loop_is_cut_back_to_one_round(tokens, tail):
+    assert whisper._looping_tail(tokens) == tail
+
+
+async def test_silence_hiss_and_tones_have_no_words(server):
+    time = np.arange(48000) / 16000
+    tones = [np.sin(2 * np.pi * pitch * time) for pitch in (350, 440, 1000)]
+    hiss = np.random.default_rng(0).normal(0, 0.3, len(time))
+    for sound in (0 * time, hiss, hiss / 30, tones[2], (tones[0] + tones[1]) * (time % 1 < 0.5) / 2):
+        assert (await stream(server.url, [(8000 * sound).astype("<i2").tobytes(), END])).text == ""
+
+
+async def test_the_language_is_detected_once_and_goes_with_the_checkpoint(server):
+    russian = real_speech("russian")[0]
+    english, pause = CLIPS["train"].samples.tobytes(), bytes(32000)
+    assert russian.rate == 16000
+    audio = russian.samples.tobytes() + pause + english
+    *_, before, last = (await stream(server.url, [audio, END])).of("final")
+    assert not before["text"].isascii() and last["text"] != (await stream(server.url, [english, END])).text
+    resumed = await stream(server.url, [audio[2 * before["offset"] :], END], resume=before["checkpoint"])
+    assert resumed.of("final") == [last]
+    assert (await stream(server.url, [END], language="xx")).ending["code"] == "unsupported"
