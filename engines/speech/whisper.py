@@ -14,7 +14,6 @@ from engines.speech.paths import Decoded, Emission
 from engines.speech.recogniser import PASS_SECONDS, Heard, Hints, Speller
 from engines.speech.types import RATE
 
-TS = 0
 FRAME = 320  # samples
 MOST_PROMPT_TOKENS, MOST_TOKENS = 200, 224
 TOKENS_PER_SECOND = 25  # faster than anyone speaks, even in a script that takes several tokens for a letter
@@ -101,25 +100,14 @@ class Whisper:
         silent = float(torch.tensor(opening).softmax(-1)[special.no_timestamps_token_id - 1])
         language = hints.language or max(self._tags, key=lambda code: opening[self._tags[code]], default="en")
         task = [self._tags[language], special.task_to_id["transcribe"]] if self._tags else []
-        tokens = [*self._prompt(hints), special.decoder_start_token_id, *task, special.no_timestamps_token_id + TS]
+        tokens = [*self._prompt(hints), special.decoder_start_token_id, *task, special.no_timestamps_token_id]
         bias = self._never + self._speller.alphabet.bias(hints.language if hints.strict else None)
 
         decoder.restart()
         said: list[int] = []
         logprobs: list[float] = []
         for _ in range(min(MOST_TOKENS, 4 + math.ceil(TOKENS_PER_SECOND * len(clip) / RATE))):
-            logits = (raw := self._logits(decoder.step(said[-1:] or tokens))) + bias
-            if TS:
-                first = special.no_timestamps_token_id + 1
-                logits[first:] = raw[first:]
-                last_ts = not said or said[-1] >= first
-                if last_ts and (len(said) < 2 or said[-2] >= first):
-                    logits[first:] = -np.inf
-                elif last_ts:
-                    logits[: self._end] = -np.inf
-                logits[first : max([first, *said])] = -np.inf
-                if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
-                    logits[:first] = -np.inf
+            logits = self._logits(decoder.step(said[-1:] or tokens)) + bias
             token = int(logits.argmax())
             logprobs.append(-float(np.log(np.exp(logits - logits[token]).sum())))
             if token == self._end:
