@@ -1,19 +1,43 @@
-"""Finals as SubRip and WebVTT."""
+"""Finals as SubRip and WebVTT, for the server and for `parley transcribe`."""
 
 import html
-from collections.abc import Iterable, Iterator
-
-from engines.speech.types import Final, Word
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 CUE_SECONDS, CUE_CHARACTERS = 7, 84  # two lines, as broadcasters have them
 
 
+class Word(Protocol):
+    @property
+    def word(self) -> str: ...
+    @property
+    def start(self) -> float: ...
+    @property
+    def end(self) -> float: ...
+
+
+class Final(Protocol):
+    @property
+    def words(self) -> Sequence[Word]: ...
+
+
 def srt(finals: Iterable[Final]) -> str:
-    return "".join(f"{number}\n{_cue(words, ',')}\n\n" for number, words in enumerate(_cues(finals), 1))
+    return "".join(srt_pieces(finals))
 
 
 def vtt(finals: Iterable[Final]) -> str:
-    return "WEBVTT\n\n" + "".join(f"{_cue(words, '.')}\n\n" for words in _cues(finals))
+    return "".join(vtt_pieces(finals))
+
+
+def srt_pieces(finals: Iterable[Final]) -> Iterator[str]:
+    for number, words in enumerate(_cues(finals), 1):
+        yield f"{number}\n{_cue(words, ',')}\n\n"
+
+
+def vtt_pieces(finals: Iterable[Final]) -> Iterator[str]:
+    yield "WEBVTT\n\n"
+    for words in _cues(finals):
+        yield f"{_cue(words, '.')}\n\n"
 
 
 def _cues(finals: Iterable[Final]) -> Iterator[list[Word]]:

@@ -11,9 +11,9 @@ from typing import Any
 import httpx
 import transformers
 
-from load_tests import text
 from load_tests.benchmark import NEW_TOKENS, PROMPT_TOKENS
 from load_tests.report import processor, show
+from parley.bench import text
 
 CLIENTS, BEAMS = 16, 10
 SETTLE_SECONDS = 1.2  # vLLM's processes spin for a second after their last step, which would slow the other server

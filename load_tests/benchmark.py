@@ -10,9 +10,9 @@ from pathlib import Path
 
 import transformers
 
-from load_tests import speech, text
 from load_tests.peers import TransformersParakeet, TransformersText
 from load_tests.report import processor, show
+from parley.bench import speech, text
 
 PROMPT_TOKENS = NEW_TOKENS = 64
 ROUNDS = 3  # each side takes its turn in each round, and its best round counts

@@ -15,10 +15,10 @@ import tritonclient.http.aio as http
 from tritonclient.utils import InferenceServerException
 from websockets import WebSocketException
 
-from load_tests import text
 from load_tests.cluster import ROOT
-from load_tests.speech import END, cut, open_stream, read_recordings
 from load_tests.triton import CHUNK, chunks, output
+from parley.bench import text
+from parley.bench.speech import END, cut, open_stream, read_recordings
 
 RATE, FRAME_SECONDS = 16000, 0.1
 REPLY = {"text_input": "Once upon a time", "max_tokens": 96, "ignore_eos": True, "return_log_probs": True, "seed": 7}

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from load_tests.clients import FRAME_SECONDS, RATE, speech
 from load_tests.cluster import Served, served, small_config
 from load_tests.report import conclude, footprint, processor
-from load_tests.speech import END, cut, open_stream, stream
+from parley.bench.speech import END, cut, open_stream, stream
 
 
 async def delay(url: str) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from load_tests.speech import Recording
+from parley.bench.speech import Recording
 
 
 class TransformersText:

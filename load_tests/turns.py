@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from load_tests import text
 from load_tests.cluster import served, small_config
 from load_tests.report import processor
-from load_tests.speech import END, Recording, cut, read_recordings, stream
+from parley.bench import text
+from parley.bench.speech import END, Recording, cut, read_recordings, stream
 
 FRAME_SECONDS, GAP_SECONDS, PAUSE_SECONDS = 0.02, 1.5, 0.5
 RECOGNISERS = "nvidia/parakeet-tdt-0.6b-v3", "facebook/wav2vec2-base-960h", "openai/whisper-base"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soxr
 
-from load_tests.speech import END, cut, listen, open_stream, stream, word_error_rate
+from parley.bench.speech import END, cut, listen, open_stream, stream, word_error_rate
 from tests.support.audio import packed
 from tests.support.models import CLIPS
 

@@ -6,7 +6,7 @@ import pytest
 from deepgram import AsyncDeepgramClient, DeepgramClientEnvironment
 from websockets.asyncio.client import connect
 
-from load_tests.speech import END, stream, word_error_rate
+from parley.bench.speech import END, stream, word_error_rate
 from tests.support import agents
 from tests.support.audio import packed
 from tests.support.models import CLIPS

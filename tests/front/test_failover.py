@@ -11,10 +11,10 @@ from deployments.link import client as link_client
 from deployments.link import server as link_server
 from engines.speech.types import Audio
 from engines.text.types import TextRequest
-from load_tests import text
 from load_tests.clients import Clients
 from load_tests.cluster import eventually
-from load_tests.speech import END, listen, open_stream, stream
+from parley.bench import text
+from parley.bench.speech import END, listen, open_stream, stream
 from tests.support.local import counts
 from tests.support.models import CLIPS
 

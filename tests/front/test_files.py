@@ -14,7 +14,7 @@ import soxr
 
 from app import containers
 from engines.types import ParleyError
-from load_tests.speech import END, stream, word_error_rate
+from parley.bench.speech import END, stream, word_error_rate
 from tests.support.audio import packed
 from tests.support.models import CLIPS
 

@@ -7,8 +7,8 @@ import socket
 import httpx
 import pytest
 
-from load_tests import text
 from load_tests.cluster import eventually
+from parley.bench import text
 from tests.support.local import counts
 from tests.support.models import SMOL, reference, reference_greedy
 

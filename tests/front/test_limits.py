@@ -10,8 +10,8 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from load_tests.cluster import eventually
-from load_tests.speech import open_stream
 from load_tests.triton import inputs
+from parley.bench.speech import open_stream
 from tests.support.local import assert_at_rest, counts
 
 ENDLESS = {"text_input": "Once", "max_tokens": 8000, "ignore_eos": True}

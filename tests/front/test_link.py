@@ -8,9 +8,9 @@ from app.backend import Terms
 from app.settings import Limits
 from deployments.link import server as link_server
 from deployments.link.wire import Ask
-from load_tests import text
 from load_tests.cluster import eventually
-from load_tests.speech import END, listen, open_stream, stream
+from parley.bench import text
+from parley.bench.speech import END, listen, open_stream, stream
 from tests.support.local import counts
 
 ENDLESS = {"text_input": "Once", "max_tokens": 8000, "ignore_eos": True}

@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from load_tests.cluster import free_port
-from load_tests.speech import END, stream
+from parley.bench.speech import END, stream
 from tests.support.models import CLIPS, PROMPTS, ROOT
 from tests.support.programs import program
 

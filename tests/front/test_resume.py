@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from app import checkpoints
 from engines.speech.types import Checkpoint
 from engines.types import ParleyError
-from load_tests.speech import END, listen, open_stream, stream
+from parley.bench.speech import END, listen, open_stream, stream
 from tests.support.models import CLIPS
 
 SAMPLES = CLIPS["harbour"].samples

@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 from load_tests.cluster import eventually
-from load_tests.speech import END, FLUSH, cut, listen, open_stream, stream, word_error_rate
+from parley.bench.speech import END, FLUSH, cut, listen, open_stream, stream, word_error_rate
 from tests.support.local import counts
 from tests.support.models import CLIPS
 

@@ -3,9 +3,9 @@
 import asyncio
 import json
 
-from load_tests import text
 from load_tests.cluster import eventually
-from load_tests.speech import open_stream
+from parley.bench import text
+from parley.bench.speech import open_stream
 from tests.support.local import counts
 from tests.support.models import CLIPS
 

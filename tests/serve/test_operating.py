@@ -9,9 +9,9 @@ import pytest
 from websockets import InvalidStatus
 from websockets.asyncio.client import connect
 
-from load_tests import text
 from load_tests.cluster import eventually, served, small_config
-from load_tests.speech import END, listen, open_stream
+from parley.bench import text
+from parley.bench.speech import END, listen, open_stream
 from tests.support import tiny
 from tests.support.models import CLIPS, WAV2VEC2
 

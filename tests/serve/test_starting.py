@@ -6,9 +6,9 @@ import signal
 
 import httpx
 
-from load_tests import text
 from load_tests.cluster import eventually, served, small_config
-from load_tests.speech import END, stream
+from parley.bench import text
+from parley.bench.speech import END, stream
 from tests.serve.checks import check_vanishing_clients, generate
 from tests.support import tiny
 from tests.support.models import CLIPS, PROMPTS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from engines.speech.audio import _G711
-from load_tests.speech import END, read_table, stream, transcribe, word_error_rate
+from parley.bench.speech import END, read_table, stream, transcribe, word_error_rate
 from tests.support import agents
 from tests.support.local import LocalServer, assert_at_rest
 from tests.support.models import PARAKEET, ROOT, WAV2VEC2, WHISPER, folder, real_speech

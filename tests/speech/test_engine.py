@@ -33,7 +33,7 @@ from engines.speech.types import (
     Word,
 )
 from engines.types import Failure
-from load_tests.speech import cut
+from parley.bench.speech import cut
 from tests.support.models import CLIPS
 
 HARBOUR, TRAIN = (CLIPS[name].samples.tobytes() for name in ("harbour", "train"))

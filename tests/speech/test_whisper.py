@@ -8,7 +8,7 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from engines.speech import whisper
 from engines.speech.load import load_recogniser
-from load_tests.speech import END, stream
+from parley.bench.speech import END, stream
 from tests.support.local import LocalServer
 from tests.support.models import CLIPS, CPU, WHISPER, folder, hear, real_speech
 

@@ -19,7 +19,7 @@ from pipecat.pipeline.task import PipelineTask
 from pipecat.processors.frame_processor import FrameDirection, FrameProcessor
 from pipecat.services.deepgram.stt import DeepgramSTTService
 
-from load_tests.speech import Recording
+from parley.bench.speech import Recording
 
 
 async def through_livekit(url, recording):

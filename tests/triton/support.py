@@ -9,8 +9,8 @@ import tritonclient.grpc as triton
 import tritonclient.http
 
 from app.words import bare
-from load_tests.speech import END, stream
 from load_tests.triton import chunks, output
+from parley.bench.speech import END, stream
 from tests.support.models import CLIPS
 
 

@@ -19,10 +19,10 @@ from tritonclient.utils import InferenceServerException
 
 from app.triton import rpc
 from app.words import bare
-from load_tests import speech
 from load_tests.cluster import eventually
 from load_tests.lost_finals import replay
 from load_tests.triton import CHUNK, chunks, inputs, output
+from parley.bench import speech
 from tests.support.local import counts
 from tests.support.models import CLIPS
 from tests.triton.support import Stream, best_path, finals, is_error, is_last, read_lattice, symbol_table

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from load_tests.cluster import eventually, served, small_config
-from load_tests.speech import END, open_stream, stream
+from parley.bench.speech import END, open_stream, stream
 from tests.support.local import assert_at_rest
 from tests.support.models import CLIPS, VLLM_ON_CPU, WAV2VEC2
 

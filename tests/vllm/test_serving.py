@@ -6,9 +6,9 @@ import ipaddress
 import httpx
 import openai
 
-from load_tests import text
 from load_tests.cluster import eventually, served, small_config
-from load_tests.speech import END, stream
+from parley.bench import text
+from parley.bench.speech import END, stream
 from tests.serve.checks import check_vanishing_clients, generate
 from tests.support.models import CLIPS, PROMPTS, SMOL, VLLM_ON_CPU, reference, reference_greedy
 

@@ -1,0 +1,97 @@
+"""Recordings with their transcripts, and word error rates."""
+
+import csv
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jiwer
+import numpy as np
+from whisper_normalizer.english import EnglishTextNormalizer
+
+from app import containers
+from engines.types import ParleyError, SetupError
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path
+    text: str
+    samples: np.ndarray  # int16
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+    @property
+    def floats(self) -> np.ndarray:
+        return self.samples / np.float32(32768)
+
+    def frames(self, seconds: float = 0.1) -> list[bytes]:
+        return cut(self.samples.tobytes(), 2 * round(seconds * self.rate))
+
+
+def cut(data: bytes, size: int) -> list[bytes]:
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
+    rows = csv.reader(io.StringIO(_read_text(path), newline=""), delimiter="\t", quoting=csv.QUOTE_NONE)
+    header, *body = [[_unquoted(cell.strip()) for cell in row] for row in rows if "".join(row).strip()] or [[]]
+    return [{name.lower(): cell for name, cell in zip(header, row + [""] * len(header), strict=False)} for row in body]
+
+
+def read_recordings(folder: Path, subset: str | None = None) -> list[Recording]:
+    """`transcripts.tsv` has the columns `file` and `text`; `sets.tsv`, needed for a subset, has `file` and `set`."""
+    transcripts = _read_column(folder / "transcripts.tsv", "text")
+    if subset:
+        wanted = {file for file, name in _read_column(folder / "sets.tsv", "set") if name == subset}
+        if not (transcripts := [(file, text) for file, text in transcripts if file in wanted]):
+            raise SetupError(f"{folder / 'sets.tsv'} puts no recording in the set {subset!r}.")
+    return [Recording(folder / file, text, *_read_audio(folder / file)) for file, text in transcripts]
+
+
+def word_error_rate(references: Iterable[str], hypotheses: Iterable[str]) -> float:
+    """In per cent, after Whisper's normaliser."""
+    normalise = EnglishTextNormalizer()
+    return 100 * jiwer.wer([normalise(text) for text in references], [normalise(text) for text in hypotheses])
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")  # Excel's, or ours
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not UTF-8 or UTF-16: save it as one of these.") from None
+
+
+def _unquoted(cell: str) -> str:
+    """Spreadsheets quote some cells, but a transcript may also open a quotation that it never closes."""
+    return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+
+
+def _read_column(path: Path, column: str) -> list[tuple[str, str]]:
+    rows = read_table(path)
+    if not rows or not {"file", column} <= rows[0].keys():
+        raise SetupError(
+            f"{path} should have the columns `file` and `{column}`, with a tab between, and a row or more."
+        )
+    return [(row["file"], row[column]) for row in rows]
+
+
+def _read_audio(path: Path) -> tuple[np.ndarray, int]:
+    try:
+        with path.open("rb") as file:
+            blocks = list(containers.of_file(file))
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}.") from None
+    except ParleyError as error:
+        raise SetupError(f"{path}: {error}") from None
+    if not blocks:
+        raise SetupError(f"{path} holds no sound.")
+    floats = np.frombuffer(b"".join(block.mono() for block in blocks), "<f4")
+    return (floats * 32768).round().clip(-32768, 32767).astype("<i2"), blocks[0].rate

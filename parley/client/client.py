@@ -1,0 +1,181 @@
+"""The calls."""
+
+import json
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, Self
+
+import httpx
+
+from parley.client import errors
+from parley.client.address import Address, model_path
+from parley.client.errors import ClientError
+from parley.client.events import Events
+from parley.client.live import LiveStream
+from parley.client.tape import Tape
+from parley.client.types import Done, Encoding, Final, Message, Partial, Reply, Status, Task, Transcript, Word
+
+USUAL_NAMES: dict[Task, str] = {"generate": "llm", "transcribe": "asr"}
+SAMPLE_BYTES: dict[Encoding, int] = {"pcm_s16le": 2, "pcm_f32le": 4, "mulaw": 1, "alaw": 1}
+
+
+class Client:
+    """A Parley server, by default at PARLEY_URL and with the key PARLEY_API_KEY. Threads may share it.
+
+    `timeout` is the longest wait for the next part of a reply. Calls fail with `ClientError`.
+    """
+
+    def __init__(self, url: str | None = None, api_key: str | None = None, timeout: float | None = 600) -> None:
+        self.address = address = Address.read(url, api_key)
+        self._http = httpx.Client(
+            headers=address.headers,
+            timeout=httpx.Timeout(timeout, connect=10),
+            limits=httpx.Limits(max_connections=None),
+            trust_env=not address.local,
+        )
+        self._models: dict[Task, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def generate(
+        self, prompt: str | Sequence[Message], *, max_tokens: int = 128, model: str | None = None, **options: Any
+    ) -> Reply:
+        """A string is continued as it stands, and a list of messages is answered."""
+        with self._ask(prompt, model, options | {"max_tokens": max_tokens, "stream": False}) as response:
+            choices = _choices(json.loads(response.read()))
+        return Reply(choices[0][1], choices[0][2], [text for _, text, _ in choices])
+
+    def stream(
+        self, prompt: str | Sequence[Message], *, max_tokens: int = 128, model: str | None = None, **options: Any
+    ) -> Generator[str, None, None]:
+        """The pieces of `generate(...).text` as they come. Closing it cancels the request."""
+        finished = False
+        with self._ask(prompt, model, options | {"max_tokens": max_tokens, "stream": True}) as response:
+            for event in chain.from_iterable(map(Events().read, response.iter_bytes())):
+                for index, text, finish_reason in _choices(event):
+                    finished |= index == 0 and bool(finish_reason)
+                    if index == 0 and text:
+                        yield text
+        if not finished:
+            raise ClientError("unavailable", "The reply was cut short: send the request again.")
+
+    def transcribe(
+        self, audio: str | os.PathLike[str] | bytes | IO[bytes], *, model: str | None = None, **options: Any
+    ) -> Transcript:
+        """A whole recording in any common format."""
+        form = {"model": model or self.model("transcribe"), "response_format": "verbose_json"}
+        with ExitStack() as files:
+            file = files.enter_context(Path(audio).open("rb")) if isinstance(audio, str | os.PathLike) else audio
+            reply = self._json(
+                "POST",
+                "/v1/audio/transcriptions",
+                data=form | {"timestamp_granularities": "word"} | options,
+                files={"file": ("audio", file)},
+            )
+        words = [Word(each["word"], each["start"], each["end"]) for each in reply["words"]]
+        return Transcript(reply["text"], reply["duration"], words)
+
+    def live(
+        self,
+        audio: Iterable[bytes],
+        *,
+        sample_rate: int = 16000,
+        encoding: Encoding = "pcm_s16le",
+        channels: int = 1,
+        model: str | None = None,
+        retries: int = 8,
+        buffer_mb: float = 64,
+        **options: Any,
+    ) -> Generator[Partial | Final | Done, None, None]:
+        """Partials and finals while another thread reads `audio`, then `Done`. It resumes if the connection is lost."""
+        if encoding not in SAMPLE_BYTES or min(sample_rate, channels, buffer_mb) <= 0:
+            problem = f"encoding is one of {', '.join(SAMPLE_BYTES)}; sample_rate, channels and buffer_mb are above 0."
+            raise ClientError("invalid_request", problem)
+        if options.get("multichannel"):
+            raise ClientError("unsupported", "The client mixes channels down: open a stream for each one.")
+        tape = Tape(channels * SAMPLE_BYTES[encoding], sample_rate, int(buffer_mb * 2**20))
+        query = options | {"sample_rate": sample_rate, "encoding": encoding, "channels": channels}
+        return LiveStream(self.address, model or self.model("transcribe"), query, tape, retries).events(audio)
+
+    def status(self) -> Status:
+        status: Status = self._json("GET", "/v2/status")
+        return status
+
+    def ready(self) -> bool:
+        """Whether every model answers."""
+        try:
+            with self._request("GET", "/v2/health/ready"):
+                return True
+        except ClientError:
+            return False
+
+    def model(self, task: Task) -> str:
+        """The model that calls use by default: `llm` or `asr`, or else the server's first for this task."""
+        if task not in self._models:
+            names = [card["id"] for card in self._json("GET", "/v1/models")["data"] if card.get("task") == task]
+            if not names:
+                raise ClientError("unknown_model", f"The server has no model with `task: {task}`: configure one.")
+            self._models[task] = USUAL_NAMES[task] if USUAL_NAMES[task] in names else names[0]
+        return self._models[task]
+
+    @contextmanager
+    def _ask(
+        self, prompt: str | Sequence[Message], model: str | None, options: dict[str, Any]
+    ) -> Iterator[httpx.Response]:
+        model = model or self.model("generate")
+        if isinstance(prompt, str):
+            path = f"{model_path(model)}/generate{'_stream' * options['stream']}"
+            body = {"text_input": prompt, "echo": False} | options
+        else:
+            path = "/v1/chat/completions"
+            body = {"model": model, "messages": list(prompt), "n": options.get("beam_width")} | options
+        with self._request("POST", path, content=json.dumps(body)) as response:
+            yield response
+
+    def _json(self, method: str, path: str, **request: Any) -> Any:
+        with self._request(method, path, **request) as response:
+            return json.loads(response.read())
+
+    @contextmanager
+    def _request(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+        url = self.address.url
+        try:
+            with self._http.stream(method, url + path, **request) as response:
+                if not response.is_success:
+                    raise errors.refusal(url, response.status_code, response.read())
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.InvalidURL) as error:
+            raise errors.unreachable(url, error) from error
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise errors.unreachable(url, "the reply is not JSON") from error
+        except httpx.TimeoutException as error:
+            raise ClientError("deadline_exceeded", f"{url} did not answer in time: see `parley status`.") from error
+        except httpx.RequestError as error:
+            raise ClientError("unavailable", f"The connection to {url} was lost ({error}): try again.") from error
+
+
+def _choices(reply: dict[str, Any]) -> list[tuple[int, str, str]]:
+    """The index, text and finish reason of each, from a reply or an event of either protocol."""
+    if "choices" in reply:
+        return [
+            (
+                each["index"],
+                (each.get("message") or each.get("delta") or {}).get("content") or "",
+                each["finish_reason"],
+            )
+            for each in reply["choices"]
+        ]
+    texts, reasons = reply["text_output"], reply.get("finish_reason", "")
+    if isinstance(texts, str):
+        return [(reply.get("sequence_index", 0), texts, reasons)]
+    return [(index, text, reasons[index]) for index, text in enumerate(texts)]

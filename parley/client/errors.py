@@ -1,0 +1,44 @@
+"""Every way in which a call fails, as one exception."""
+
+import json
+from typing import Any
+
+_CODES = {401: "unauthenticated", 403: "forbidden", 404: "unknown_model", 408: "idle_timeout", 413: "too_large"}
+_CODES |= {429: "overloaded", 500: "internal", 502: "unavailable", 503: "unavailable", 504: "deadline_exceeded"}
+
+
+class ClientError(RuntimeError):
+    """`code` is one of the server's, or `unreachable` if no Parley server answered."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def unreachable(url: str, cause: object) -> ClientError:
+    return ClientError(
+        "unreachable", f"No Parley server answers at {url} ({cause}): start one with `parley serve`, or check the URL."
+    )
+
+
+def reported(error: Any, status: int = 500) -> ClientError:
+    """From the `error` of a body: a sentence on Triton's routes, and an object on OpenAI's."""
+    if status == 401:
+        return ClientError(_CODES[401], "The server needs one of its API keys: give it as PARLEY_API_KEY.")
+    code = _CODES.get(status, "invalid_request")
+    if isinstance(error, dict):
+        return ClientError(code if status == 404 else error.get("code") or code, str(error.get("message")))
+    return ClientError(code, str(error))
+
+
+def refusal(url: str, status: int, body: bytes) -> ClientError:
+    try:
+        error = json.loads(body)["error"]
+    except (ValueError, LookupError, TypeError):  # so it is from a proxy, or another program
+        error = None
+    if error is None or (status == 404 and "model" not in str(error)):
+        return unreachable(url, f"HTTP {status}")
+    return reported(error, status)

@@ -1,0 +1,113 @@
+"""A speech stream that outlives its connections."""
+
+import json
+import random
+import threading
+import time
+import uuid
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from parley.client import errors
+from parley.client.address import Address
+from parley.client.errors import ClientError
+from parley.client.tape import Tape
+from parley.client.types import Done, Final, Partial, Word
+
+PASSING = {"unreachable", "unavailable", "overloaded", "correlation_id_in_use"}  # the last is our own lost connection
+FIRST_WAIT, LONGEST_WAIT = 0.25, 15.0
+SOUND_SECONDS = 60  # a connection that lasted this long had recovered, even if nobody spoke
+
+Event = Partial | Final | Done
+
+
+class LiveStream:
+    def __init__(self, address: Address, model: str, query: dict[str, Any], tape: Tape, retries: int) -> None:
+        self._address, self._model, self._query, self._tape, self._retries = address, model, query, tape, retries
+        self._id, self._checkpoint, self._offset = "", None, 0
+        self._accepted = False  # a stream that was never accepted fails at once
+        self._failures = 0  # in a row
+
+    def events(self, audio: Iterable[bytes]) -> Generator[Event, None, None]:
+        threading.Thread(target=self._tape.record, args=(audio,), name="parley-record", daemon=True).start()
+        try:
+            while True:
+                try:
+                    yield from self._converse()
+                    return
+                except ClientError as error:
+                    passing = self._accepted and error.code in PASSING and error is not self._tape.error
+                    if not passing or self._failures >= self._retries:
+                        raise
+                # With jitter, since a server that stops loses all of its callers at once.
+                time.sleep(min(FIRST_WAIT * 2 ** min(self._failures, 10), LONGEST_WAIT) * random.uniform(0.75, 1.25))
+                self._failures += 1
+        finally:
+            self._tape.close()
+
+    def _converse(self) -> Iterator[Event]:
+        if (ticket := self._tape.rewind(self._offset)) is None:
+            fix = "send raw samples, not a container" if self._tape.in_container else "raise `buffer_mb`"
+            raise ClientError("cannot_resume", f"The connection was lost, and the stream cannot resume: {fix}.")
+        with ExitStack() as stack:
+            socket, began = self._connect(stack), time.monotonic()
+            try:
+                while (message := json.loads(socket.recv()))["type"] != "done":
+                    if message["type"] == "ready":
+                        self._accepted = True
+                        threading.Thread(target=self._send, args=(socket, ticket), daemon=True).start()
+                    elif event := self._read(message):
+                        yield event
+            except ConnectionClosed as error:
+                raise ClientError("unavailable", f"The connection to {self._address.url} was lost ({error}).") from None
+            finally:
+                if time.monotonic() - began > SOUND_SECONDS:
+                    self._failures = 0
+        if self._tape.error:  # the audio before it has had its finals
+            raise self._tape.error
+        yield Done(message["duration"])
+
+    def _connect(self, stack: ExitStack) -> ClientConnection:
+        if not self._checkpoint:  # without one, the old connection cannot be displaced from its ID
+            self._id = uuid.uuid4().hex
+        address = self._address
+        url = address.stream_url(self._model, {"correlation_id": self._id, **self._query, "resume": self._checkpoint})
+        try:
+            return stack.enter_context(
+                connect(
+                    url,
+                    additional_headers=address.headers,
+                    proxy=None if address.local else True,
+                    compression=None,
+                    max_size=None,
+                    max_queue=1024,  # while it is full, pings go unanswered
+                    close_timeout=1,
+                )
+            )
+        except InvalidStatus as error:
+            raise errors.refusal(address.url, error.response.status_code, bytes(error.response.body)) from None
+        except (OSError, WebSocketException) as error:
+            raise errors.unreachable(address.url, error) from error
+
+    def _send(self, socket: ClientConnection, ticket: object) -> None:
+        with suppress(ConnectionClosed):  # the receiving side has the reason
+            while frame := self._tape.play(ticket):
+                socket.send(frame)
+            if frame is not None:
+                socket.send(json.dumps({"type": "end"}))
+
+    def _read(self, message: dict[str, Any]) -> Partial | Final | None:
+        if message["type"] == "error":
+            raise ClientError(message["code"], message["message"])
+        if message["type"] == "partial":
+            return Partial(message["segment"], message["text"])
+        if message["type"] != "final":
+            return None
+        self._checkpoint, self._offset, self._failures = message["checkpoint"], message["offset"], 0
+        self._tape.release(self._offset)
+        words = [Word(each["word"], each["start"], each["end"], each["confidence"]) for each in message["words"]]
+        return Final(message["segment"], message["text"], message["start"], message["end"], words)

@@ -1,0 +1,74 @@
+"""What the client takes and gives. Times are seconds from the start of the audio."""
+
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+Task = Literal["generate", "transcribe"]
+Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    finish_reason: str
+    texts: list[str]  # every beam or choice, best first
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    word: str
+    start: float
+    end: float
+    confidence: float | None = None  # only a live stream has it
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    text: str
+    duration: float
+    words: list[Word]
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """The open segment's guess. An empty one takes the last back."""
+
+    segment: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Final:
+    segment: int
+    text: str
+    start: float
+    end: float
+    words: list[Word]
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    duration: float
+
+
+class Worker(TypedDict):
+    name: str
+    pool: str
+    node: str
+    device: str
+    models: dict[str, str]  # the path that each one runs on
+    requests: int
+    sequences: int
+    kv_blocks_in_use: int
+
+
+class Status(TypedDict):
+    requests: int
+    sequences: int
+    kv_blocks_in_use: int
+    workers: list[Worker]
