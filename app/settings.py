@@ -271,9 +271,12 @@ class Settings(Section):
     @classmethod
     def read(cls, args: Any) -> "Settings":
         try:
-            return cls.model_validate(args)
+            settings = cls.model_validate(args)
         except ValidationError as error:
             raise SetupError(explain(error, hidden=("generate", "transcribe"), secret="api_keys")) from None
+        if settings.metrics.port:
+            settings.check_exposure("metrics", settings.metrics.host)
+        return settings
 
     def check_exposure(self, section: str, host: str | None) -> None:
         if not (self.api_keys or self.allow_anonymous or is_loopback(host)):
