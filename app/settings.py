@@ -271,18 +271,18 @@ class Settings(Section):
     @classmethod
     def read(cls, args: Any) -> "Settings":
         try:
-            settings = cls.model_validate(args)
+            return cls.model_validate(args)
         except ValidationError as error:
             raise SetupError(explain(error, hidden=("generate", "transcribe"), secret="api_keys")) from None
-        if settings.metrics.port:
-            settings.check_exposure("metrics", settings.metrics.host)
-        return settings
 
     def check_exposure(self, section: str, host: str | None) -> None:
-        if not (self.api_keys or self.allow_anonymous or is_loopback(host)):
+        """Of that listener, and of the metrics port."""
+        hosts = {section: host} | ({"metrics": self.metrics.host} if self.metrics.port else {})
+        exposed = [name for name, each in hosts.items() if not is_loopback(each)]
+        if exposed and not (self.api_keys or self.allow_anonymous):
             raise SetupError(
-                f"{section}.host is {host}, which is beyond loopback, and anyone who reaches it could use it. "
-                "Set `api_keys` or PARLEY_API_KEYS, or else `allow_anonymous: true`."
+                f"{exposed[0]}.host is {hosts[exposed[0]]}, which is beyond loopback, and anyone who reaches it could "
+                "use it. Set `api_keys` or PARLEY_API_KEYS, or else `allow_anonymous: true`."
             )
 
     @field_validator("api_keys")
