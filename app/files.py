@@ -19,7 +19,7 @@ from app.settings import Limits
 from engines.speech.types import RATE, Done, Final, SpeechRequest
 from engines.types import Code, Failure, ParleyError, report
 
-MOST_FIELDS, LONGEST_FIELD = 1100, 32 << 10
+MOST_FIELDS, LONGEST_FIELD, MOST_FIELD_CHARACTERS = 1100, 32 << 10, 128 << 10  # these stay in memory
 
 
 @asynccontextmanager
@@ -37,6 +37,9 @@ async def received(http: Request, sequences: Sequences, limits: Limits) -> Async
         while part := await asyncio.wait_for(anext(arriving, b""), limits.idle_seconds):
             if size + len(part) > limits.file_mb * 2**20:
                 raise too_large
+            fields = (len(name) + len(text) for name, text in parser.items if isinstance(text, str))
+            if sum(fields) > MOST_FIELD_CHARACTERS:
+                raise invalid(f"The form's fields may have {MOST_FIELD_CHARACTERS:,} characters in all.")
             sequences.disk.take(len(part), reserved=False)
             size += len(part)
             yield part
@@ -50,6 +53,8 @@ async def received(http: Request, sequences: Sequences, limits: Limits) -> Async
             raise invalid(f"The form cannot be read: {str(getattr(error, 'message', error)).rstrip('.')}.") from None
         except TimeoutError:
             raise ParleyError(Code.IDLE_TIMEOUT, f"The upload stalled for {limits.idle_seconds:g} s.") from None
+        except OSError:
+            raise ParleyError(Code.OVERLOADED, "The server could not write the upload to its disk.") from None
         yield form
     finally:
         sequences.disk.left += size

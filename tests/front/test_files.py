@@ -1,12 +1,15 @@
 """`/v1/audio/transcriptions`, through OpenAI's own client."""
 
 import asyncio
+import io
 import os
 import re
 import socket
+import tempfile
 import tracemalloc
 from pathlib import Path
 
+import av
 import numpy as np
 import openai
 import pytest
@@ -77,6 +80,58 @@ def test_files_as_other_programs_write_them(transcribe):
         reply = transcribe((folder / name[2:]).read_bytes(), response_format="verbose_json")
         assert reply.duration == pytest.approx(float(seconds), abs=0.06), name
         assert "speech" not in name or reply.text.endswith(" TWO THREE")
+
+
+def seconds_of(data):
+    return sum(len(block.samples) / block.rate for block in containers.of_file(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("kind", ["webm", "mp4"])
+def test_a_recording_with_a_gap_is_not_taken_for_one_cut_short(kind):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(packed(TRAIN.samples, kind, KINDS[kind]))) as source, av.open(file, "w", kind) as copy:
+        track = copy.add_stream_from_template(source.streams[0])
+        for number, packet in enumerate(each for each in source.demux() if each.size):
+            packet.pts = packet.dts = packet.pts + (number > 20) * int(5 / packet.time_base)
+            packet.stream = track
+            copy.mux(packet)
+    assert seconds_of(file.getvalue()) == pytest.approx(TRAIN.seconds, abs=0.15)
+
+
+def test_joined_mp3_files_are_heard_whole():
+    parts = [packed(TRAIN.samples, "mp3", "libmp3lame", to_rate=rate) for rate in (16000, 44100)]
+    assert seconds_of(b"".join(parts)) == pytest.approx(2 * TRAIN.seconds, abs=0.3)
+
+
+def test_cover_art_is_not_decoded():
+    encoder = av.CodecContext.create("png", "w")
+    encoder.width, encoder.height, encoder.pix_fmt = 16, 16, "rgb24"
+    picture = b"\0image/png\0\3\0" + bytes(encoder.encode(av.VideoFrame(16, 16, "rgb24"))[0])
+    tag = b"APIC" + len(picture).to_bytes(4) + bytes(2) + picture
+    data = b"ID3\3" + bytes([0, 0, 0, 0, *divmod(len(tag), 128)]) + tag + packed(TRAIN.samples, "mp3", "libmp3lame")
+    with containers._opened(io.BytesIO(data), None, {}) as container:
+        assert container.streams.video[0].codec_context.width == 0
+    assert seconds_of(data) == pytest.approx(TRAIN.seconds, abs=0.15)
+
+
+@pytest.mark.parametrize("rate", [1, 200_000_001])
+def test_an_absurd_sample_rate_is_refused_before_it_is_resampled(transcribe, rate):
+    data = packed(np.zeros(100, np.int16), "wav", "pcm_s16le")
+    with pytest.raises(openai.BadRequestError, match="sample rate"):
+        transcribe(data[:24] + rate.to_bytes(4, "little") + data[28:])
+
+
+def test_a_form_cannot_fill_the_memory_and_a_full_disk_is_an_overload(transcribe, monkeypatch):
+    wav = packed(np.zeros(9000, np.int16), "wav", "pcm_s16le")
+    with pytest.raises(openai.BadRequestError, match="characters in all"):
+        transcribe(wav, extra_body={f"field{number}": "x" * 30000 for number in range(100)})
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "write", full)
+    with pytest.raises(openai.RateLimitError, match="disk"):
+        transcribe(wav)
 
 
 def test_silence_is_an_empty_result(transcribe):
