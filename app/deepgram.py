@@ -17,13 +17,12 @@ from app.http import status_of
 from app.sequences import Told
 from app.settings import Settings
 from app.sockets import Control, Messages, Opening, Sockets
-from app.speech_options import Channel, Rate, SpeechOptions
+from app.speech_options import LONGEST_PAUSE_MS, Channel, Rate, SpeechOptions
 from app.validation import parse, refuse_near_misses
 from app.words import bare
 from engines.speech.types import Done, Final, Partial, Reached, Saved, Started, Word
 from engines.types import Code, Failure, ParleyError
 
-NEVER_MS = 20000  # the longest segment ends first
 VERSION = version("parley-serve")
 _RAW = {"linear16": "pcm_s16le", "linear32": "pcm_f32le", "mulaw": "mulaw", "alaw": "alaw"}
 _WITHOUT_EFFECT = {
@@ -64,7 +63,8 @@ class _Dialect:
         self._settings, self._websocket, self._id = settings, websocket, str(uuid.uuid4())
         self._created = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         self._said_until: dict[int, float] = {}  # by channel, like the next
-        self._unended: set[int] = set()  # no `UtteranceEnd` has followed its last words, and no more speech
+        self._unended: set[int] = set()  # no `UtteranceEnd` has followed its last words
+        self._sounding: set[int] = set()  # a segment is open, which may turn out to be only noise
         self._unsettled: set[int] = set()  # a client is waiting for a result with `speech_final`
 
     def opening(self) -> Opening:
@@ -79,7 +79,7 @@ class _Dialect:
             encoding=_RAW.get(query.encoding or "", "pcm_s16le"),
             channels=query.channels,
             partials=query.interim_results,
-            endpointing_ms=min(query.endpointing, NEVER_MS),
+            endpointing_ms=min(query.endpointing, LONGEST_PAUSE_MS),
             speech_events=query.vad_events or query.utterance_end_ms is not None,
             acknowledge=query.utterance_end_ms is not None,
         )
@@ -103,7 +103,7 @@ class _Dialect:
                 yield {"type": "Metadata", **about, "duration": duration, "channels": len(self._channels)}
             case Started(start):
                 yield from self._utterance_end(channel, start)
-                self._unended.discard(channel)
+                self._sounding.add(channel)
                 if self._query.vad_events:
                     self._unsettled.add(channel)
                     yield {"type": "SpeechStarted", "channel": [channel, len(self._channels)], "timestamp": start}
@@ -114,11 +114,12 @@ class _Dialect:
                 yield self._results(channel, words, None)
             case Final(_, words, ended_by):
                 self._said_until[channel] = event.end
-                if ended_by != "length":
-                    self._unended.add(channel)
+                self._unended.add(channel)
                 yield self._results(channel, words, ended_by)
             case Saved(_, ended_by) if ended_by == "flush" or (ended_by and channel in self._unsettled):
                 yield self._results(channel, [], ended_by)
+        if isinstance(event, Final | Saved) and event.ended_by not in (None, "length"):
+            self._sounding.discard(channel)
 
     def close_code(self, ending: Done | Failure) -> int:
         if isinstance(ending, Done):
@@ -133,15 +134,17 @@ class _Dialect:
                 raise ParleyError(Code.UNSUPPORTED, f"{name}: Parley does not do this.")
         refuse_near_misses(given.keys() - _WITHOUT_EFFECT, Query.model_fields)
         given.setdefault("model", next(iter(self._settings.names("transcribe")), "nova-3"))
-        if (endpointing := given.get("endpointing", "").lower()) in ("true", "false"):
-            given["endpointing"] = 0 if endpointing == "true" else NEVER_MS
+        endpointing = given.get("endpointing", "").lower()
+        self._endpoints = endpointing != "false"  # without them finals still come at pauses, and end no turn
+        if endpointing in ("true", "false"):
+            given["endpointing"] = 0 if self._endpoints else Query.model_fields["endpointing"].default
         # A keyword may have a weight after it. A negative one asks to suppress it, which a hotword cannot do.
         keywords = [re.sub(r":[\d.]+$", "", each) for each in asked.getlist("keywords") if ":-" not in each]
         return parse(Query, given | {"hotwords": [*asked.getlist("keyterm"), *keywords, *asked.getlist("hotwords")]})
 
     def _utterance_end(self, channel: int, now: float) -> Messages:
-        gap = self._query.utterance_end_ms
-        if gap is not None and channel in self._unended and now - self._said_until[channel] >= gap / 1000:
+        gap, waiting = self._query.utterance_end_ms, self._unended - self._sounding
+        if gap is not None and channel in waiting and now - self._said_until[channel] >= gap / 1000:
             self._unended.remove(channel)
             index = [channel, len(self._channels)]
             yield {"type": "UtteranceEnd", "channel": index, "last_word_end": self._said_until[channel]}
@@ -169,7 +172,7 @@ class _Dialect:
             "start": start,
             "duration": round(words[-1].end - start, 3) if words else 0.0,
             "is_final": ended_by is not None,
-            "speech_final": settled,
+            "speech_final": settled and (self._endpoints or ended_by != "pause"),
             "from_finalize": ended_by == "flush",
             "channel": {"alternatives": [best]},
             "metadata": {

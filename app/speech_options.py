@@ -1,6 +1,7 @@
 """The options of speech recognition that every route has, and a model's defaults for them."""
 
 import re
+import unicodedata
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
@@ -9,6 +10,7 @@ from app.validation import shown
 from engines.speech.types import SpeechRequest
 
 MOST_HOTWORDS, LONGEST_HOTWORD, MOST_HOTWORD_CHARACTERS = 1000, 100, 16384
+LONGEST_PAUSE_MS = 20000  # the longest segment ends first
 
 
 def _language(tag: Any) -> Any:
@@ -23,10 +25,11 @@ def _language(tag: Any) -> Any:
 
 
 def _phrases(entries: list[str]) -> list[str]:
-    """An entry may hold several, with commas between them."""
+    """An entry may hold several, with commas or line breaks between them. They are spelt as models spell."""
     if sum(map(len, entries)) > MOST_HOTWORD_CHARACTERS:
         raise ValueError(f"they may have {MOST_HOTWORD_CHARACTERS} characters in all.")
-    phrases = [" ".join(phrase.split()) for entry in entries for phrase in entry.split(",") if phrase.strip()]
+    text = unicodedata.normalize("NFC", ",".join(entries)).replace("’", "'").replace("\ufeff", "")
+    phrases = [" ".join(phrase.split()) for phrase in re.split(r"[,\r\n]", text) if phrase.strip()]
     if len(phrases) > MOST_HOTWORDS or max(map(len, phrases), default=0) > LONGEST_HOTWORD:
         raise ValueError(f"there may be {MOST_HOTWORDS}, of {LONGEST_HOTWORD} characters each.")
     return phrases

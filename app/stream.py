@@ -14,7 +14,7 @@ from app.options import invalid
 from app.sequences import Told
 from app.settings import Settings
 from app.sockets import Control, Messages, Opening, Sockets
-from app.speech_options import Channel, Rate, SpeechOptions
+from app.speech_options import LONGEST_PAUSE_MS, Channel, Rate, SpeechOptions
 from app.validation import parse, refuse_near_misses
 from engines.speech.types import Done, Encoding, Final, Partial, Started
 from engines.types import Failure
@@ -31,7 +31,7 @@ class Query(SpeechOptions):
     multichannel: bool = False
     partials: bool = True
     speech_events: bool = False
-    endpointing_ms: Annotated[int, Field(ge=0, le=20000)] = 500
+    endpointing_ms: Annotated[int, Field(ge=0, le=LONGEST_PAUSE_MS)] = 500
     resume: str | None = None
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soxr
 
+from app.speech_options import SpeechOptions
 from parley.bench.speech import END, cut, listen, open_stream, stream, word_error_rate
 from tests.support.audio import packed
 from tests.support.models import CLIPS
@@ -76,6 +77,11 @@ async def test_keepalives_hold_a_silent_stream_and_speech_is_announced(server):
 async def test_a_language_that_the_model_lacks_is_refused_before_ready(server):
     (refusal,) = (await stream(server.url, [END], language="fr")).messages
     assert refusal["code"] == "unsupported" and "It knows en" in refusal["message"]
+
+
+def test_hotwords_are_read_as_people_paste_them():
+    pasted = "\ufeffO’Brien\r\nJose\u0301\r\n\r\nHarper  Valley, Oslo\n"
+    assert SpeechOptions(hotwords=[pasted]).hotwords == ["O'Brien", "Jos\xe9", "Harper Valley", "Oslo"]
 
 
 async def test_hotwords_come_from_the_stream_and_from_the_model(server):

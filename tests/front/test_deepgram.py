@@ -1,11 +1,16 @@
 """`/v1/listen`, through Deepgram's own client and the frameworks' plugins."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from deepgram import AsyncDeepgramClient, DeepgramClientEnvironment
+from starlette.datastructures import QueryParams
 from websockets.asyncio.client import connect
 
+from app.channels import Channels
+from app.deepgram import _Dialect
+from engines.speech.types import Final, Reached, Saved, Started, Word
 from parley.bench.speech import END, stream, word_error_rate
 from tests.support import agents
 from tests.support.audio import packed
@@ -46,6 +51,24 @@ async def test_the_sdk_gets_the_websockets_words_and_every_kind_of_message(serve
     assert said == [[(word["word"], word["start"]) for word in final["words"]] for final in expected]
     assert interim[0].channel.alternatives[0].transcript and all(each.speech_final for each in finals)
     assert flushed.from_finalize and messages[-1].duration == len(audio) / 32000
+
+
+async def test_without_endpointing_finals_still_come_at_pauses_and_end_no_turn(server):
+    async with listening(server, encoding="linear16", endpointing="false") as socket:
+        await socket.send_media(HARBOUR.samples.tobytes() + bytes(32000))
+        await socket.send_close_stream()
+        *results, _ = [message async for message in socket]
+    assert [(each.is_final, each.speech_final) for each in results] == [(True, False)] * 2
+
+
+def test_a_noise_after_the_last_word_only_delays_the_end_of_the_utterance(server):
+    websocket = SimpleNamespace(query_params=QueryParams("utterance_end_ms=1000"), scope={"parley.tenant": ""})
+    dialect = _Dialect(server.settings, websocket)
+    dialect.greet(Channels([SimpleNamespace(request=dialect.opening().request)], [None]))
+    spoken = [Started(0), Final(0, [Word("Yes", 0, 0.4, 1)], "pause", None)]
+    noise = [Started(1), Reached(48000), Saved(None, "pause", wordless=True)]
+    told = [[each["type"] for each in dialect.tell(0, event)] for event in (*spoken, *noise, *[Reached(64000)] * 2)]
+    assert told == [[], ["Results"], [], [], [], ["UtteranceEnd"], []]
 
 
 async def test_without_an_encoding_the_audio_is_any_container(server):
