@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from app import deepgram, health, scrape, stream
+from app import deepgram, health, page, scrape, stream
 from app.access import Access
 from app.backend import Directory, Workers
 from app.containers import Decoders
@@ -53,6 +53,7 @@ class Front:
         sockets = Sockets(sequences, decoders, settings.limits)
         self.http = _new_app()
         self.http.include_router(health.routes(settings, workers))
+        self.http.include_router(page.routes())
         self.http.include_router(self._scrape)
         self.http.include_router(generate.routes(settings, bodies, jobs, self._triton.statistics))
         self.http.include_router(openai.routes(settings, bodies, jobs))
@@ -112,6 +113,7 @@ def _new_app() -> FastAPI:
         version=version("parley-serve"),
         description="Text generation and streaming speech recognition. Speech is a websocket, "
         "`/v2/models/{model}/stream`, which OpenAPI cannot describe: see `docs/speech.md`.",
+        docs_url=None,  # both viewers load from a CDN
         redoc_url=None,
     )
 

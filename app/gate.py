@@ -1,21 +1,24 @@
-"""What every HTTP request and websocket passes first, but for the health routes."""
+"""What every HTTP request and websocket passes first, but for the health routes and the web page's files."""
 
 import asyncio
 import itertools
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app import page
 from app.access import SCHEMES, Access
 from app.settings import Limits
 from engines.types import Code, Failure, ParleyError
 
-_OPEN = re.compile(r"/v2/health/(live|ready)|/v2/models/.+/ready")
+_OPEN = re.compile("|".join([r"/v2/health/(live|ready)", r"/v2/models/.+/ready", *map(re.escape, page.FILES)]))
+_ESCAPED = "bearer-escaped"  # a subprotocol cannot hold `/`, `=` and the like, so this one's key is percent-encoded
 
 
 def tenant(connection: HTTPConnection) -> str:
@@ -38,16 +41,16 @@ class Gate:
         if scope["type"] == "lifespan" or (scope.get("method") == "GET" and _OPEN.fullmatch(path)):
             await self._app(scope, receive, send)
             return
-        scheme, key = _offered_key(scope.get("subprotocols", []))
+        subprotocol, authorization = _offered_key(scope.get("subprotocols", []))
         try:
-            scope["parley.tenant"] = self._admit(scope, f"{scheme} {key}")
+            scope["parley.tenant"] = self._admit(scope, authorization)
         except ParleyError as error:
             await self._refuse(path, error.failure)(scope, receive, send)
             return
 
         async def send_in_time(message: Message) -> None:
-            if scheme and message["type"] == "websocket.accept":
-                message["subprotocol"] = scheme  # or a browser would close the socket
+            if subprotocol and message["type"] == "websocket.accept":
+                message["subprotocol"] = subprotocol  # or a browser would close the socket
             try:
                 async with asyncio.timeout(self._limits.idle_seconds):
                     await send(message)
@@ -75,4 +78,9 @@ class Gate:
 def _offered_key(subprotocols: list[str]) -> tuple[str, str]:
     """Browsers cannot set a websocket's headers, so they offer the two subprotocols `bearer` and the key."""
     offered = [each.strip() for entry in subprotocols for each in entry.split(",")]
-    return next((pair for pair in itertools.pairwise(offered) if pair[0].lower() in SCHEMES), ("", ""))
+    for scheme, key in itertools.pairwise(offered):
+        if scheme.lower() in SCHEMES:
+            return scheme, f"{scheme} {key}"
+        if scheme == _ESCAPED:
+            return scheme, f"bearer {unquote(key)}"
+    return "", ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from app import openapi
 from app.gate import tenant
@@ -18,11 +18,14 @@ from app.openai.replies import Completion, OpenAIError, Render, error_body, repl
 from app.openai.requests import ChatRequest, Common, CompletionRequest, read
 from app.settings import Settings
 from engines.text.types import TextRequest
+from engines.types import Task
 
 
 class ModelCard(BaseModel):
     id: str
     created: int
+    task: Task
+    root: str = Field(description="The model's own name, where `id` is an alias.")
     object: Literal["model"] = "model"
     owned_by: str = "parley"
 
@@ -44,15 +47,18 @@ def routes(settings: Settings, bodies: Bodies, jobs: Jobs) -> APIRouter:
         outputs = generate_all(jobs, [replace(request, id=name, tenant=tenant(http)) for request in requests])
         return Relay(replies(outputs, render, body, name, kind), body.stream, error_body)
 
+    def card(asked: str) -> ModelCard:
+        name = settings.find(asked)
+        return ModelCard(id=asked, created=started, task=settings.model(name).task, root=name)
+
     @router.get("/models")
     async def list_models() -> ModelList:
         """Every model, under its name and each of its aliases."""
-        return ModelList(data=[ModelCard(id=name, created=started) for name in settings.names()])
+        return ModelList(data=[card(name) for name in settings.names()])
 
     @router.get("/models/{model:path}", responses={404: {"model": OpenAIError}})
     async def retrieve_model(model: str) -> ModelCard:
-        settings.find(model)
-        return ModelCard(id=model, created=started)
+        return card(model)
 
     @router.post(
         "/completions", **openapi.operation(CompletionRequest, example | {"prompt": prompt}, Completion, OpenAIError)

@@ -14,8 +14,8 @@ from websockets import InvalidStatus
 from websockets.asyncio.client import connect
 
 from app.triton.protocol import SERVICE
-from load_tests.speech import END, listen
 from load_tests.triton import chunks
+from parley.bench.speech import END, listen
 from tests.support.models import CLIPS, PROMPTS
 
 KEYS = ["first-secret", {"name": "limited", "key": "second-secret", "max_concurrent": 1}]
@@ -43,14 +43,15 @@ def paths(routes):
             yield from ((method, route.path) for method in getattr(route, "methods", ()))
 
 
-def test_every_http_route_but_health_needs_a_key(server, guarded):
+def test_every_http_route_but_health_and_the_page_needs_a_key(server, guarded):
     routes = set(paths(server.front_of[guarded].http.routes))
     assert {("POST", "/v1/chat/completions"), ("GET", "/metrics"), ("GET", "/v2/health/live")} <= routes
     with httpx.Client(base_url=guarded, trust_env=False) as http:
         for method, path in routes:
             filled = re.sub(r"\{.*?\}", lambda name: "1" if "version" in name[0] else "llm", path)
             statuses = {http.request(method, filled, headers=headers).status_code for headers in WRONG[:2] + WRONG[3:]}
-            assert statuses == ({200} if path.endswith(("/live", "/ready")) else {401}), (method, path)
+            is_open = path == "/" or path.startswith("/web/") or path.endswith(("/live", "/ready"))
+            assert statuses == ({200} if is_open else {401}), (method, path)
             assert http.request(method, filled, headers=FIRST).status_code != 401
 
 

@@ -1,4 +1,4 @@
-"""The OpenAPI page: its examples run, and nothing that it allows or forbids gets a 500."""
+"""The OpenAPI description: its examples run, and nothing that it allows or forbids gets a 500."""
 
 import subprocess
 import sys

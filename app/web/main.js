@@ -1,0 +1,42 @@
+// Shows the cards that this server has models for, and keeps watching it.
+
+import { get } from "./api.js";
+import { $, plural, sleep } from "./dom.js";
+import { startSpeech } from "./speech.js";
+import { startText } from "./text.js";
+import { showWorkers } from "./workers.js";
+
+const POLL_MS = 1000;
+
+function offer(card, task, models) {
+  const names = models.filter((model) => model.task === task && model.id === model.root).map((model) => model.id);
+  $(`${card}-model`).append(...names.map((name) => new Option(name)));
+  $(card).hidden = !names.length;
+  return names.length > 0;
+}
+
+function start(models) {
+  const canHear = offer("speech", "transcribe", models);
+  if (canHear) startSpeech();
+  if (offer("text", "generate", models)) startText(canHear);
+  $("cluster").hidden = false;
+}
+
+function showHealth(isUp, text) {
+  $("health").dataset.state = isUp ? "up" : "down";
+  if ($("health").textContent !== text) $("health").textContent = text; // or a screen reader would repeat it
+}
+
+for (let started = false; ; await sleep(POLL_MS)) {
+  if (started && document.hidden) continue;
+  try {
+    if (!started) start((await get("v1/models")).data);
+    started = true;
+    const { workers } = await get("v2/status");
+    showWorkers(workers);
+    showHealth(workers.length > 0, `${plural(workers.length, "worker")} ready`);
+  } catch (error) {
+    showWorkers([]);
+    showHealth(false, error.message);
+  }
+}
