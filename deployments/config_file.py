@@ -1,5 +1,6 @@
 """Reads a whole `serve_config.yaml`, and checks all of it that can be checked before Ray starts."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from ray.serve.schema import DeploymentSchema, HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
+from app.settings import Settings
 from app.triton.symbols import read_words
 from app.validation import did_you_mean, explain, shown
 from deployments.graph import read_settings
@@ -28,6 +30,32 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+@dataclass(frozen=True)
+class Overrides:
+    """From the command line."""
+
+    llm: str | None = None
+    asr: str | None = None
+    host: str | None = None
+    port: int | None = None
+
+    def apply(self, config: dict[str, Any]) -> None:
+        """To a configuration whose shape has been checked."""
+        args = applications(config)[0]["args"]
+        for usual, task, source in (("llm", "generate", self.llm), ("asr", "transcribe", self.asr)):
+            if source is not None:
+                names = [name for name, model in args["models"].items() if model["task"] == task]
+                name = usual if usual in names or not names else names[0]
+                model = args["models"].setdefault(name, {"task": task})
+                model |= {"source": source, "revision": None}  # a revision was the old source's
+        if self.host is not None:
+            config.setdefault("http_options", {})["host"] = self.host
+            args["grpc"] = (args.get("grpc") or {}) | {"host": self.host}
+        if self.port is not None:
+            config.setdefault("http_options", {})["port"] = self.port
+            args["grpc"] = {"port": self.port + 1} | (args.get("grpc") or {})
+
+
 def parse(path: Path) -> dict[str, Any]:
     """With Serve's own options checked."""
     try:
@@ -42,12 +70,15 @@ def parse(path: Path) -> dict[str, Any]:
     return config
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, overrides: Overrides | None = None) -> dict[str, Any]:
     """With Parley's settings and models checked too, and the models' folders made absolute."""
     config = parse(path)
     ours = applications(config)
     if not ours:
         raise SetupError(f"no application has `import_path: {IMPORT_PATH}`.")
+    if overrides:
+        Settings.read(ours[0].get("args"))
+        overrides.apply(config)
     for application in ours:
         settings = read_settings(application.get("args"))
         settings.check_exposure("http_options", config.get("http_options", {}).get("host", "0.0.0.0"))

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import yaml
 from ray import serve
 from ray.serve.scripts import cli as serve_command
 
+from app.settings import Settings
 from deployments import config_file
 from deployments.graph import read_settings
 from engines.types import SetupError
@@ -49,13 +51,13 @@ def fit_proxy(config: dict[str, Any], folder: Path, haproxy: bool) -> None:
             variables |= {"RAY_SERVE_ENABLE_HA_PROXY": "0", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
 
 
-def run(config: dict[str, Any], folder: Path) -> None:
-    """Until interrupted. `folder` is scratch space."""
+def run(config: dict[str, Any], folder: Path, announce: Callable[[str, int, Settings], None]) -> None:
+    """Until interrupted. `folder` is scratch space, and `announce` gets the host and port once every model answers."""
     options = config.get("http_options", {})
     host, port = options.get("host", "0.0.0.0"), options.get("port", 8000)
     _check_port("http_options", host, port)
-    for application in config_file.applications(config):
-        settings = read_settings(application["args"])
+    every = [read_settings(application["args"]) for application in config_file.applications(config)]
+    for settings in every:
         _check_port("grpc", settings.grpc.host, settings.grpc.port)
         if settings.metrics.port:
             _check_port("metrics", settings.metrics.host, settings.metrics.port)
@@ -64,14 +66,15 @@ def run(config: dict[str, Any], folder: Path) -> None:
     os.chdir(folder)  # Ray puts the current folder on every replica's path, where an `app.py` would shadow ours
 
     os.environ.pop("RAY_ADDRESS", None)  # or the command below would warn about it
+    logger.info("Starting Ray")
     hook = {"worker_process_setup_hook": "parley.processes.prepare"}
-    ray.init("local", include_dashboard=False, namespace="serve", runtime_env=hook)
+    ray.init("local", include_dashboard=False, namespace="serve", runtime_env=hook, logging_level="WARNING")
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     names = [application.get("name", "default") for application in config_file.applications(config)]
     try:
-        serve_command.main(["run", "config.yaml", "--non-blocking"], standalone_mode=False)
-        _watch(names, host, port)
+        _deploy("config.yaml")
+        _watch(names, lambda: announce(host, port, every[0]))
     except KeyboardInterrupt:
         logger.info("Stopping")
     finally:
@@ -84,10 +87,20 @@ def _check_port(section: str, host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        raise SetupError(f"{section}: cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise SetupError(f"{section}: cannot listen on {host}:{port} ({cause}): choose another host or port.") from None
 
 
-def _watch(names: list[str], host: str, port: int) -> None:
+def _deploy(path: str) -> None:
+    try:
+        serve_command.main(["run", path, "--non-blocking"], standalone_mode=False)
+    except SystemExit as ending:  # with status 0, whatever went wrong
+        if isinstance(cause := ending.__context__, KeyboardInterrupt):
+            raise cause from None
+        raise SetupError(f"Serve did not take the configuration: {cause}") from None
+
+
+def _watch(names: list[str], announce: Callable[[], None]) -> None:
     announced = False
     while True:
         applications = serve.status().applications
@@ -97,7 +110,7 @@ def _watch(names: list[str], host: str, port: int) -> None:
                 messages = [deployment.message for deployment in application.deployments.values()]
                 raise SetupError(_cause("\n".join([application.message, *messages])))
         if not announced and ours and all(application.status == "RUNNING" for application in ours):
-            logger.info("Parley is ready at http://%s:%d", host, port)
+            announce()
             announced = True
         time.sleep(5 if announced else 0.25)
 

@@ -55,7 +55,7 @@ def read_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def fetch(spec: ModelSpec) -> Path:
-    """The folder that holds the model, downloaded if need be."""
+    """The folder that holds the model. The hub is asked only for what the cache lacks."""
     if (folder := Path(spec.source).expanduser()).is_dir():
         return folder
     cached = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=spec.source, repo_type="model"), "blobs")
@@ -63,16 +63,12 @@ def fetch(spec: ModelSpec) -> Path:
     def progress() -> str:
         return f"{sum(path.stat().st_size for path in cached.glob('*')) / 1e6:,.0f} MB so far"
 
-    with reporting(f"Fetching {spec.source}", progress):
-        for weights in ("*.safetensors", "pytorch_model*.bin"):
-            patterns = [*_SMALL_FILES, weights]
-            folder = Path(
-                hub.snapshot_download(
-                    spec.source, revision=spec.revision, allow_patterns=patterns, ignore_patterns=_COPIES
-                )
-            )
-            if any(folder.glob(weights)):
-                return folder
+    with contextlib.suppress(errors.LocalEntryNotFoundError):  # which an interrupted download raises too
+        if snapshot := _snapshot(spec, cached_only=True):
+            return snapshot
+    with reporting(f"Downloading {spec.source}", progress):
+        if snapshot := _snapshot(spec, cached_only=False):
+            return snapshot
     raise _refuse(spec, f"{spec.source!r} has no safetensors or PyTorch weights")
 
 
@@ -94,6 +90,20 @@ def reporting(activity: str, progress: Callable[[], str] | None = None) -> Itera
         finished.set()
 
 
+def _snapshot(spec: ModelSpec, cached_only: bool) -> Path | None:
+    for weights in ("*.safetensors", "pytorch_model*.bin"):
+        folder = hub.snapshot_download(
+            spec.source,
+            revision=spec.revision,
+            allow_patterns=[*_SMALL_FILES, weights],
+            ignore_patterns=_COPIES,
+            local_files_only=cached_only,
+        )
+        if any(Path(folder).glob(weights)):
+            return Path(folder)
+    return None
+
+
 def _find_config(spec: ModelSpec, file: str = "config.json") -> Path:
     folder = Path(spec.source).expanduser()
     if (folder / file).is_file():
@@ -104,7 +114,8 @@ def _find_config(spec: ModelSpec, file: str = "config.json") -> Path:
         siblings = [str(path.parent) for path in folder.parent.glob(f"*/{file}")]
         raise _refuse(spec, f"there is no folder {spec.source!r}", nearest(str(folder), siblings))
     try:
-        return Path(hub.hf_hub_download(spec.source, file, revision=spec.revision))
+        found = hub.try_to_load_from_cache(spec.source, file, revision=spec.revision)
+        return Path(found if isinstance(found, str) else hub.hf_hub_download(spec.source, file, revision=spec.revision))
     except errors.RevisionNotFoundError:
         raise _refuse(spec, f"{spec.source!r} has no revision {spec.revision!r}") from None
     except errors.GatedRepoError:

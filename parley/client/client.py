@@ -119,11 +119,14 @@ class Client:
         except ClientError:
             return False
 
+    def models(self, task: Task) -> list[str]:
+        """Every name that answers for this task, aliases included."""
+        return [card["id"] for card in self._json("GET", "/v1/models")["data"] if card.get("task") == task]
+
     def model(self, task: Task) -> str:
         """The model that calls use by default: `llm` or `asr`, or else the server's first for this task."""
         if task not in self._models:
-            names = [card["id"] for card in self._json("GET", "/v1/models")["data"] if card.get("task") == task]
-            if not names:
+            if not (names := self.models(task)):
                 raise ClientError("unknown_model", f"The server has no model with `task: {task}`: configure one.")
             self._models[task] = USUAL_NAMES[task] if USUAL_NAMES[task] in names else names[0]
         return self._models[task]

@@ -27,7 +27,9 @@ def unreachable(url: str, cause: object) -> ClientError:
 def reported(error: Any, status: int = 500) -> ClientError:
     """From the `error` of a body: a sentence on Triton's routes, and an object on OpenAI's."""
     if status == 401:
-        return ClientError(_CODES[401], "The server needs one of its API keys: give it as PARLEY_API_KEY.")
+        return ClientError(
+            _CODES[401], "The server needs one of its API keys: set PARLEY_API_KEY to one, or pass it in."
+        )
     code = _CODES.get(status, "invalid_request")
     if isinstance(error, dict):
         return ClientError(code if status == 404 else error.get("code") or code, str(error.get("message")))

@@ -1,4 +1,4 @@
-"""One module for each subcommand of `parley`. Each imports what it needs only when it runs."""
+"""One module for each subcommand of `parley`, with a function of its name. Only the one that runs is imported."""
 
 
 class CommandError(Exception):

@@ -1,15 +1,20 @@
 """`parley serve`."""
 
 import os
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
+from app.settings import Settings, host_and_port
 from deployments.environment import private_ray
 from deployments.logs import log_to_stderr
 from engines.types import SetupError
 from parley.commands import CommandError
+from parley.terminal import table, write
 
 CONFIG = "serve_config.yaml"
+_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def packaged_config() -> Path:
@@ -18,19 +23,42 @@ def packaged_config() -> Path:
     return next(path for path in (package / CONFIG, package.parent / CONFIG) if path.is_file())
 
 
-def serve(path: Path | None) -> None:
-    path = path or (Path(CONFIG) if Path(CONFIG).is_file() else packaged_config())
+def serve(config: Path | None, llm: str | None, asr: str | None, host: str | None, port: int | None) -> None:
     log_to_stderr()
+    results = sys.stdout  # what Ray prints is progress
     # In /tmp, because HAProxy's sockets lie below it and a socket's path must be short.
-    with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as folder, redirect_stdout(sys.stderr):
         environment = private_ray(Path(folder))
         home = environment.pop("HOME")
         os.environ.update(environment)
         from deployments import config_file, launch
 
         try:
-            config = config_file.read(path)  # while `~` still means the user's home
+            # While `~` still means the user's home.
+            whole = config_file.read(config or packaged_config(), config_file.Overrides(llm, asr, host, port))
             os.environ["HOME"] = home
-            launch.run(config, Path(folder))
+            launch.run(whole, Path(folder), lambda *ready: write(welcome(*ready), results))
         except SetupError as error:
-            raise CommandError(f"{path}: {error}") from None
+            raise CommandError(f"{config}: {error}" if config else str(error)) from None
+
+
+def welcome(host: str, port: int, settings: Settings) -> str:
+    """The addresses, and requests to try."""
+    url = f"http://{host_and_port(_REACHED_AT.get(host, host), port)}"
+    addresses = table(
+        ("  Web page", f"{url}/"),
+        ("  OpenAI", f"{url}/v1"),
+        ("  Triton", f"{url}/v2"),
+        ("  gRPC", host_and_port(_REACHED_AT.get(settings.grpc.host, settings.grpc.host), settings.grpc.port)),
+    )
+    lines = [f"\nParley is ready at http://{host_and_port(host, port)}\n", addresses]
+    lines.append("Try, with one of its keys in PARLEY_API_KEY:" if settings.api_keys else "Try:")
+    where = "" if url == "http://127.0.0.1:8000" else f" --url {url}"
+    if name := next(iter(settings.names("generate")), None):
+        key = ' -H "Authorization: Bearer $PARLEY_API_KEY"' if settings.api_keys else ""
+        body = '{"text_input": "The capital of France is", "max_tokens": 16}'
+        lines.append(f"  curl {url}/v2/models/{name}/generate{key} -d '{body}'")
+        lines.append(f'  parley generate "The capital of France is" --max-tokens 16{where}')
+    if settings.names("transcribe"):
+        lines.append(f"  parley transcribe FILE{where}")
+    return "\n".join(lines) + "\n\n"

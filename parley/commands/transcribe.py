@@ -1,60 +1,147 @@
 """`parley transcribe`."""
 
-import asyncio
-import json
+import shutil
 import sys
-import time
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import asdict
 from pathlib import Path
-from urllib.parse import quote, urlencode
 
-import soundfile
-from websockets import ConnectionClosed, WebSocketException
-from websockets.asyncio.client import ClientConnection, connect
+from tqdm import tqdm
 
-from parley.commands import CommandError
+from app import subtitles
+from engines.types import ParleyError
+from parley.client import Client, Done, Final, Partial
+from parley.client.types import Encoding
+from parley.commands import CommandError, audio
+from parley.terminal import complain, json_line, note, visible, write
+
+PIPE = "-"
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n:.0f} s of audio [{elapsed}<{remaining}]"
 
 
-def transcribe(path: Path, url: str, model: str, live: bool) -> None:
+def transcribe(
+    files: list[str],
+    format: str,
+    output_dir: Path | None,
+    live: bool,
+    language: str | None,
+    hotwords: str | None,
+    model: str | None,
+    url: str | None,
+    api_key: str | None,
+    as_json: bool,
+    sample_rate: int,
+    encoding: Encoding,
+    channels: int,
+) -> None:
+    format = "json" if as_json else format
+    targets = _targets(files, format, output_dir)
+    failed = False
+    with Client(url, api_key) as client:
+        model = model or client.model("transcribe")
+        for name, target in zip(files, targets, strict=True):
+            try:
+                piped = name == PIPE
+                opened = (
+                    nullcontext(audio.of_pipe(sample_rate, encoding, channels))
+                    if piped
+                    else audio.of_file(Path(name), live)
+                )
+                with opened as source:
+                    events = client.live(
+                        source.chunks,
+                        sample_rate=source.sample_rate,
+                        encoding=source.encoding,
+                        channels=source.channels,
+                        model=model,
+                        partials=live or (piped and sys.stderr.isatty()),
+                        language=language,
+                        hotwords=hotwords,
+                    )
+                    with closing(events), closing(_Progress(name, source, bar=not (live or piped))) as progress:
+                        pieces = _pieces(name, progress.follow(events), format, labelled=len(files) > 1 and not target)
+                        if target:
+                            target.write_text("".join(pieces), encoding="utf-8", errors="backslashreplace")
+                        for piece in pieces:
+                            with tqdm.external_write_mode():
+                                write(piece)
+            except BrokenPipeError:
+                raise
+            except (OSError, ParleyError) as error:  # of this file alone
+                complain(
+                    f"{error.filename or name}: {error.strerror}." if isinstance(error, OSError) else f"{name}: {error}"
+                )
+                failed = True
+    sys.exit(failed)
+
+
+def _targets(files: list[str], format: str, folder: Path | None) -> list[Path | None]:
+    if folder is None:
+        if len(files) > 1 and format in ("srt", "vtt"):
+            raise CommandError("Subtitles of several recordings need a file each: give --output-dir.")
+        return [None] * len(files)
+    targets: list[Path | None] = []
+    for name in files:
+        if (target := folder / f"{_stem(name)}.{format.replace('text', 'txt')}") in targets:
+            raise CommandError(f"Two recordings would both be written to {target}: transcribe them apart.")
+        targets.append(target)
     try:
-        with path.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as audio:
-            asyncio.run(_stream(audio, url, model, live))
-    except soundfile.LibsndfileError as error:
-        raise CommandError(f"{path} cannot be read as WAV, FLAC, AIFF, Ogg or MP3: {error.error_string}") from None
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise CommandError(f"{path}: {error.strerror}.") from None
+        raise CommandError(f"--output-dir: {folder}: {error.strerror}.") from None
+    return targets
 
 
-async def _stream(audio: soundfile.SoundFile, url: str, model: str, live: bool) -> None:
-    query = urlencode({"sample_rate": audio.samplerate, "encoding": "pcm_f32le", "partials": live})
-    address = f"{url.rstrip('/').replace('http', 'ws', 1)}/v2/models/{quote(model)}/stream?{query}"
-    try:
-        socket = await connect(address, compression=None, max_size=None)
-    except (OSError, WebSocketException) as error:
-        raise CommandError(f"no Parley server answers at {url} ({error}). Start one with `parley serve`.") from None
-    async with socket:
-        await asyncio.gather(_send(socket, audio, live), _show(socket))
+def _stem(name: str) -> str:
+    return "stdin" if name == PIPE else Path(name).stem
 
 
-async def _send(socket: ClientConnection, audio: soundfile.SoundFile, live: bool) -> None:
-    began, sent = time.monotonic(), 0
-    try:
-        while len(block := audio.read(audio.samplerate // 10, dtype="float32", always_2d=True)):
-            sent += len(block)
-            await asyncio.sleep(began + sent / audio.samplerate - time.monotonic() if live else 0)
-            await socket.send(block.mean(axis=1).astype("<f4").tobytes())
-        await socket.send(json.dumps({"type": "end"}))
-    except ConnectionClosed:
-        pass  # `_show` has the reason
+def _pieces(name: str, events: Iterator[Final | Done], format: str, labelled: bool) -> Iterator[str]:
+    """Each as soon as its final has come; JSON's one line at the end."""
+    finals = (event for event in events if isinstance(event, Final))
+    if format == "json":
+        heard = list(events)
+        segments = [asdict(event) for event in heard if isinstance(event, Final)]
+        (duration,) = (event.duration for event in heard if isinstance(event, Done))
+        text = " ".join(segment["text"] for segment in segments)
+        yield json_line({"file": name, "text": text, "duration": duration, "segments": segments})
+    elif format == "ctm":
+        recording = "_".join(_stem(name).split())
+        for word in (word for final in finals for word in final.words):
+            yield f"{recording} 1 {word.start:.2f} {word.end - word.start:.2f} {word.word} {word.confidence:.2f}\n"
+    elif format == "text":
+        yield from (f"{name}: " * labelled + f"{final.text}\n" for final in finals)
+    else:
+        yield from {"srt": subtitles.srt_pieces, "vtt": subtitles.vtt_pieces}[format](finals)
 
 
-async def _show(socket: ClientConnection) -> None:
-    try:
-        while (message := json.loads(await socket.recv()))["type"] != "done":
-            if message["type"] == "partial":
-                print(f"… {message['text']}", file=sys.stderr)
-            elif message["type"] == "final":
-                print(message["text"], flush=True)
-            elif message["type"] == "error":
-                raise CommandError(message["message"])
-    except ConnectionClosed as error:
-        raise CommandError(f"the server closed the connection before the transcript was complete ({error}).") from None
+class _Progress:
+    """On standard error: a bar for a file, or the latest partial."""
+
+    def __init__(self, name: str, source: audio.Audio, bar: bool) -> None:
+        self._source, self._guessing = source, False
+        shown = bar and sys.stderr.isatty()
+        self._bar = tqdm(desc=visible(Path(name).name), total=1.0, bar_format=_BAR, leave=False, disable=not shown)
+
+    def follow(self, events: Iterator[Partial | Final | Done]) -> Iterator[Final | Done]:
+        for event in events:
+            self._guess(event.text if isinstance(event, Partial) else "")
+            if isinstance(event, Final):
+                self._bar.total = max(self._source.seconds or 1, event.end)
+                self._bar.update(event.end - self._bar.n)
+            if not isinstance(event, Partial):
+                yield event
+
+    def close(self) -> None:
+        self._guess("")
+        self._bar.close()
+
+    def _guess(self, text: str) -> None:
+        if not sys.stderr.isatty():
+            if text:
+                note(f"… {text}")
+        elif text or self._guessing:
+            tail = visible(text)[3 - shutil.get_terminal_size().columns :]
+            print(f"\r\x1b[K{tail and '… '}{tail}", end="", file=sys.stderr, flush=True)
+        self._guessing = bool(text)

@@ -1,0 +1,121 @@
+"""What the `parley` command takes. It imports little, so that `--help` is quick."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from parley.terminal import complain
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}: see `{self.prog} --help`.")
+        self.exit(2)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser("parley", description="Text generation and streaming speech recognition.")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_arguments, summary in (
+        ("serve", _serve, "run the server on this machine"),
+        ("generate", _generate, "continue a prompt, or answer it"),
+        ("transcribe", _transcribe, "print the words of audio files, or of a pipe"),
+        ("status", _server, "show a server's workers and their load"),
+        ("check", _check, "check a configuration without starting it"),
+        ("bench", _bench, "measure a running server"),
+        ("import-triton", _import_triton, "write a configuration from a Triton model repository"),
+    ):
+        add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
+    return top
+
+
+def _serve(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("config", nargs="?", type=Path, metavar="CONFIG", help="default: the packaged serve_config.yaml")
+    add("--llm", metavar="SOURCE", help="the text model: a hub name or a folder")
+    add("--asr", metavar="SOURCE", help="the speech model: a hub name or a folder")
+    add("--host", help="for HTTP and gRPC; beyond loopback it needs PARLEY_API_KEYS")
+    add("--port", type=_whole(65534), help="for HTTP; gRPC takes the next one, unless CONFIG gives it its own")
+
+
+def _generate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("prompt", metavar="PROMPT", help="- reads it from standard input")
+    add("--max-tokens", type=_whole(), default=128, metavar="N", help="default: %(default)s")
+    add("--beams", type=_whole(), default=1, metavar="N", help="search, and print the N best")
+    add("--chat", action="store_true", help="answer the prompt as a user's message")
+    add("--model", help="default: the server's text model")
+    _server(command)
+
+
+def _transcribe(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("files", nargs="+", metavar="FILE", help="in any common format; - reads live audio from a pipe")
+    add("--format", choices=["text", "json", "srt", "vtt", "ctm"], default="text", help="default: %(default)s")
+    add("--output-dir", type=Path, metavar="FOLDER", help="write a file for each recording there")
+    add("--live", action="store_true", help="send at the pace of speech, and show partials")
+    add("--language", help="a code such as en; default: the model finds it")
+    add("--hotwords", metavar="PHRASES", help="names and terms to listen for, with commas between them")
+    add("--model", help="default: the server's speech model")
+    _server(command)
+    add = command.add_argument_group("raw samples in a pipe").add_argument
+    add("--sample-rate", type=_whole(), default=16000, metavar="HZ", help="default: %(default)s")
+    add(
+        "--encoding",
+        choices=["pcm_s16le", "pcm_f32le", "mulaw", "alaw"],
+        default="pcm_s16le",
+        help="default: %(default)s",
+    )
+    add("--channels", type=_whole(), default=1, metavar="N", help="default: %(default)s")
+
+
+def _check(command: argparse.ArgumentParser) -> None:
+    command.add_argument("config", type=Path, metavar="CONFIG")
+    _json(command)
+
+
+def _bench(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--only", choices=["text", "speech"], help="default: text, and speech if there are recordings")
+    _server(command)
+    add = command.add_argument_group("text").add_argument
+    add("--clients", type=_whole(), nargs="+", default=[1, 4, 16], metavar="N", help="at once; default: 1 4 16")
+    add("--prompt-tokens", type=_whole(), default=64, metavar="N", help="default: %(default)s")
+    add("--max-tokens", type=_whole(), default=64, metavar="N", help="default: %(default)s")
+    add("--plot", type=Path, default=Path("parley-bench.png"), metavar="FILE", help="default: %(default)s")
+    add("--text-model", metavar="NAME", help="default: the server's")
+    add = command.add_argument_group("speech").add_argument
+    add("--recordings", type=Path, metavar="FOLDER", help="with a transcripts.tsv that has the columns file and text")
+    add(
+        "--streams", type=_whole(), default=4, metavar="N", help="live streams in the first trial; default: %(default)s"
+    )
+    add("--seconds", type=_whole(), default=30, metavar="N", help="of each trial; default: %(default)s")
+    add("--speech-model", metavar="NAME", help="default: the server's")
+
+
+def _import_triton(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("repository", type=Path)
+    add("--source", dest="sources", action="append", default=[], metavar="MODEL=SOURCE", help="a hub name or a folder")
+    add("-o", "--output", type=Path, help="a new file; default: standard output")
+
+
+def _server(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--url", help="default: PARLEY_URL, or else http://127.0.0.1:8000")
+    command.add_argument("--api-key", metavar="KEY", help="default: PARLEY_API_KEY")
+    _json(command)
+
+
+def _json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
+
+
+def _whole(most: float = math.inf) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= most):
+            limit = f"to {most}" if math.isfinite(most) else "up"
+            raise argparse.ArgumentTypeError(f"should be a whole number from 1 {limit}, not {text!r}")
+        return int(text)
+
+    return read

@@ -1,0 +1,87 @@
+"""The audio that `parley transcribe` sends: a file or a pipe, decoded here so that its stream can resume."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from app import containers
+from parley.client.types import Encoding
+from parley.commands import CommandError
+
+PACED_SECONDS = 0.1
+
+
+@dataclass
+class Audio:
+    chunks: Iterator[bytes]
+    sample_rate: int
+    encoding: Encoding = "pcm_f32le"
+    channels: int = 1
+    seconds: float | None = None  # a file's, estimated from the share that has been read
+
+
+@contextmanager
+def of_file(path: Path, paced: bool) -> Iterator[Audio]:
+    with path.open("rb") as file:
+        if not file.seekable():
+            raise CommandError(f"{path} is a pipe: send it to standard input, and give - as the file.")
+        size = os.fstat(file.fileno()).st_size
+
+        def measured() -> Iterator[bytes]:
+            seconds = 0.0
+            for chunk in chunks:
+                seconds += len(chunk) / 4 / audio.sample_rate
+                audio.seconds = seconds * size / max(1, file.tell())
+                yield chunk
+            audio.seconds = seconds
+
+        audio = _decoded(containers.of_file(file))
+        chunks = audio.chunks
+        audio.chunks = _paced(measured(), audio.sample_rate) if paced else measured()
+        yield audio
+
+
+def of_pipe(sample_rate: int, encoding: Encoding, channels: int) -> Audio:
+    """The arguments describe raw samples; a container describes itself."""
+    if os.isatty(0):
+        raise CommandError("- reads audio from a pipe, as in `arecord -f S16_LE -r 16000 | parley transcribe -`.")
+    read_more, head = _until_interrupted(), b""
+    while len(head) < 4 and (part := read_more(4 - len(head))):
+        head += part
+    unread = bytearray(head)
+
+    def read(most: int) -> bytes:
+        data = bytes(unread[:most])
+        del unread[:most]
+        return data or read_more(most)
+
+    if head in containers.SIGNATURES or head.startswith(b"ID3"):
+        return _decoded(containers.of_stream(read, head, starved=lambda: True))
+    return Audio(iter(lambda: read(1 << 16), b""), sample_rate, encoding, channels)
+
+
+def _until_interrupted() -> Callable[[int], bytes]:
+    """The first Ctrl-C ends the audio, so that the last words still come."""
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
+    return lambda most: b"" if signal.getsignal(signal.SIGINT) is signal.default_int_handler else os.read(0, most)
+
+
+def _decoded(blocks: Iterator[containers.Block]) -> Audio:
+    if (first := next(blocks, None)) is None:
+        return Audio(iter(()), 16000)
+    return Audio((block.mono() for block in chain([first], blocks)), first.rate)
+
+
+def _paced(chunks: Iterator[bytes], sample_rate: int) -> Iterator[bytes]:
+    due, size = time.monotonic(), 4 * round(PACED_SECONDS * sample_rate)
+    for chunk in chunks:
+        for start in range(0, len(chunk), size):
+            frame = chunk[start : start + size]
+            due += len(frame) / 4 / sample_rate
+            time.sleep(max(0, due - time.monotonic()))
+            yield frame

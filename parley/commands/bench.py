@@ -1,0 +1,153 @@
+"""`parley bench`."""
+
+import asyncio
+import math
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import httpx
+from websockets import WebSocketException
+
+from engines.types import SetupError
+from parley.bench import speech, text
+from parley.bench.plot import draw
+from parley.bench.recordings import Recording, read_recordings, word_error_rate
+from parley.client import Client, ClientError
+from parley.client.address import Address
+from parley.commands import CommandError
+from parley.terminal import json_line, note, table, write
+
+PLOTS = ".png", ".svg", ".pdf"
+
+
+def bench(
+    only: str | None,
+    url: str | None,
+    api_key: str | None,
+    as_json: bool,
+    clients: list[int],
+    prompt_tokens: int,
+    max_tokens: int,
+    plot: Path,
+    text_model: str | None,
+    recordings: Path | None,
+    streams: int,
+    seconds: int,
+    speech_model: str | None,
+) -> None:
+    if only == "speech" and not recordings:
+        raise CommandError("Speech is measured on your own audio: give --recordings FOLDER.")
+    if only != "speech" and not (
+        plot.suffix.lower() in PLOTS and os.access(plot.parent, os.W_OK) and not plot.is_dir()
+    ):
+        raise CommandError(
+            f"--plot should be a file ending in {', '.join(PLOTS)} in a folder that can be written, not {plot}."
+        )
+    try:
+        clips = read_recordings(recordings) if recordings and only != "text" else []
+    except SetupError as error:
+        raise CommandError(str(error)) from None
+
+    with Client(url, api_key) as client:
+        speech_model = (speech_model or client.model("transcribe")) if clips else None
+        serves_text = bool(client.models("generate"))
+        wants_text = only == "text" or text_model or not clips or serves_text
+        text_model = (text_model or client.model("generate")) if wants_text and only != "speech" else None
+
+    results: dict[str, Any] = {}
+    try:
+        if text_model:
+            loads = asyncio.run(_text(client.address, text_model, sorted(set(clients)), prompt_tokens, max_tokens))
+            title = f"{prompt_tokens} tokens in, {max_tokens} out"
+            draw(plot, title, {text_model: [(load.tokens_per_second, load.seconds, load.clients) for load in loads]})
+            results |= {"text": [asdict(load) for load in loads], "plot": str(plot)}
+            if not as_json:
+                write(f"{text_model}: {title}\n{_text_table(loads)}The plot is in {plot}.\n")
+        if speech_model:
+            results["speech"] = asyncio.run(_speech(client.address, speech_model, clips, streams, seconds))
+            if not as_json:
+                write("\n" * bool(text_model) + f"{speech_model}: {_speech_report(results['speech'])}")
+    except (
+        httpx.TransportError,
+        WebSocketException,
+        ConnectionRefusedError,
+        ConnectionResetError,
+        TimeoutError,
+    ) as error:
+        raise CommandError(f"{client.address.url} stopped answering ({error!r}): see the server's log.") from None
+    if as_json:
+        write(json_line(results))
+
+
+async def _text(
+    address: Address, model: str, clients: list[int], prompt_tokens: int, max_tokens: int
+) -> list[text.Load]:
+    loads = []
+    async with text.client(address.url, address.key) as http:
+        await text.generate_stream(http, model, text_input="Hello", max_tokens=2)  # the first request is slower
+        for count in clients:
+            note(f"Text, {count} at once")
+            try:
+                loads.append(await text.under_load(http, model, count, prompt_tokens, max_tokens))
+            except ClientError as error:
+                if error.code != "overloaded" or not loads:
+                    raise
+                note(f"No further: {error}")
+                break
+    return loads
+
+
+def _text_table(loads: list[text.Load]) -> str:
+    return table(
+        ("Clients", "Tokens a second", "First token, median", "Whole reply, median"),
+        *(
+            (each.clients, f"{each.tokens_per_second:.1f}", f"{each.first_seconds:.2f} s", f"{each.seconds:.2f} s")
+            for each in loads
+        ),
+    )
+
+
+async def _speech(address: Address, model: str, clips: list[Recording], streams: int, seconds: int) -> dict[str, Any]:
+    audio_seconds, began = sum(clip.seconds for clip in clips), time.perf_counter()
+    note(f"Speech, {audio_seconds:.0f} s flat out")
+    transcripts = await speech.transcribe(address.url, clips, model, key=address.key, partials=False)
+    pace = audio_seconds / (time.perf_counter() - began)
+    errors = word_error_rate((clip.text for clip in clips), (each.text for each in transcripts))
+    note(f"Word error rate {errors:.2f}%; now live, in trials of {seconds} s or more")
+    trials: list[dict[str, Any]] = []
+
+    def report(trial: speech.Live) -> None:
+        refused = math.isinf(trial.p95)
+        note(f"Live, {trial.streams} at once: " + ("refused" if refused else f"95% of finals within {trial.p95:.2f} s"))
+        delays = {"median_seconds": trial.median, "p95_seconds": trial.p95}
+        trials.append({"streams": trial.streams} | (dict.fromkeys(delays) if refused else delays))
+
+    most = await speech.most_streams(address.url, clips, streams, seconds, model, address.key, report)
+    return {
+        "audio_seconds": audio_seconds,
+        "word_error_rate": errors,
+        "times_real_time": pace,
+        "live_streams": most,
+        "trials": sorted(trials, key=lambda trial: trial["streams"]),
+    }
+
+
+def _speech_report(result: dict[str, Any]) -> str:
+    most, trials = result["live_streams"], result["trials"]
+    rows = [
+        (
+            each["streams"],
+            *("refused" if each[key] is None else f"{each[key]:.2f} s" for key in ("median_seconds", "p95_seconds")),
+        )
+        for each in trials
+    ]
+    return (
+        f"{result['audio_seconds']:.0f} s of speech\n"
+        f"Word error rate: {result['word_error_rate']:.2f}%\n"
+        f"Flat out: {result['times_real_time']:.1f} times real time\n"
+        f"Live streams: {'at least ' * (most == trials[-1]['streams'])}{most}, "
+        f"with 95% of finals under {speech.TARGET_SECONDS:g} s after the pause\n"
+    ) + table(("Streams", "Final, median", "95th percentile"), *rows)

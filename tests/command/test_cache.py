@@ -1,0 +1,42 @@
+"""A model in the cache is served without a word to the hub."""
+
+import http.server
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+from tests.support.models import SMOL, folder
+
+FETCH = f"""
+from engines import sources
+spec = sources.ModelSpec(name="llm", source="{SMOL}")
+sources.check(spec)
+print(sources.fetch(spec))
+"""
+
+
+def test_the_hub_is_asked_only_for_what_the_cache_lacks(tmp_path):
+    asked, repository = [], folder(SMOL).parents[1]
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+        do_HEAD = do_GET
+
+    copy = shutil.copytree(repository, tmp_path / repository.name, symlinks=True, copy_function=os.symlink)
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        variables |= {"HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+
+        def fetch():
+            return subprocess.run([sys.executable, "-c", FETCH], env=os.environ | variables, capture_output=True)
+
+        assert fetch().stdout.startswith(bytes(copy)) and not asked
+        next(copy.glob("snapshots/*/tokenizer.json")).unlink()  # as an interrupted download leaves it
+        assert fetch().returncode and asked
+        hub.shutdown()
