@@ -44,14 +44,15 @@ def speech_model(kind: str, tiny: bool) -> Any:
     shape = (
         {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2} if tiny else {}
     )
+    encoder = shape | {"subsampling_conv_channels": 8} if tiny else shape
     torch.manual_seed(0)
     if kind == "wav2vec2":
         model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**shape, conv_dim=[32 if tiny else 512] * 7))
     elif kind == "parakeet_ctc":
-        model = transformers.ParakeetForCTC(transformers.ParakeetCTCConfig(encoder_config=shape))
+        model = transformers.ParakeetForCTC(transformers.ParakeetCTCConfig(encoder_config=encoder))
     else:
         model = transformers.ParakeetForTDT(
-            transformers.ParakeetTDTConfig(encoder_config=shape | {"num_mel_bins": 128})
+            transformers.ParakeetTDTConfig(encoder_config=encoder | {"num_mel_bins": 128})
         )
         model.joint.head.bias.data[-2:] += 10  # skip 3 or 4 frames a step, which is about the pace of real speech
     return model.eval().requires_grad_(False)

@@ -28,10 +28,10 @@ class LogMel:
         self._filters = torch.from_numpy(filters).float().to(device)
         self._window = torch.hann_window(WINDOW, periodic=False, device=device)
 
-    def __call__(self, clips: list[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Features as [clip, frame, band], and which frames are real."""
+    def __call__(self, clips: list[np.ndarray], samples: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """Features as [clip, frame, band], padded as if to `samples` at least, and which frames are real."""
         device = self._window.device
-        audio = np.zeros((len(clips), max(map(len, clips))), np.float32)
+        audio = np.zeros((len(clips), max(samples, *map(len, clips))), np.float32)
         for row, clip in zip(audio, clips, strict=True):
             row[: len(clip)] = clip
             row[1 : len(clip)] -= np.float32(PREEMPHASIS) * clip[:-1]

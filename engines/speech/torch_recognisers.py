@@ -1,5 +1,6 @@
 """The recognisers on transformers' own layers: for GPUs, for processors without kernels, and as the reference."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +10,19 @@ import torch
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
-from engines.compute import Pass
+from engines.compute import Pass, finish
+from engines.graphs import Graphs, Tensors, bucket
 from engines.speech.hotwords import CtcDecoder, Decoder
-from engines.speech.mel import LogMel
+from engines.speech.mel import HOP, LogMel
 from engines.speech.paths import Decoded, Emission, Path, choose_forks, collapse, splice
 from engines.speech.recogniser import PASS_SECONDS, Heard, Hints, Speller, with_rivals
 
 STEPS_PER_SYNC = 8
+# The shapes of Parakeet's graphs. A partial's window fits the second length, and the longest segment the last.
+CLIPS = (1, 2, 4, 8, 16, 32, 64, 128)
+SAMPLES = tuple(frames * HOP for frames in (160, 320, 640, 1280, 2048))
+MOST_SAMPLES = 32 * SAMPLES[-1]  # in one graph, padding included
+FILLER = np.zeros(2 * HOP, np.float32)  # the shortest clip whose features are finite
 
 Paths = tuple[list[Decoded], Callable[[int], Decoder]]  # the greedy ones, and a way to search a clip again
 
@@ -30,16 +37,19 @@ class TorchRecogniser(ABC):
         self.pass_seconds = PASS_SECONDS[model.device.type]
 
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Heard]]:
-        batches: dict[int, list[int]] = {}
-        for index, clip in enumerate(clips):  # lengths within a factor of two, so that little is padding
-            batches.setdefault(len(clip).bit_length() if self._batched else index, []).append(index)
         heard: dict[int, Heard] = {}
-        for batch in batches.values():
+        for batch in self._batches(clips):
             own_clips, own_hints = [clips[index] for index in batch], [hints[index] for index in batch]
             biases = torch.from_numpy(self._speller.biases(own_hints)).to(self._model.device, non_blocking=True)
             decoded, decoder = yield from self._recognise(own_clips, biases, with_rivals(own_hints))
             heard |= zip(batch, (yield from self._speller.finish(decoded, own_clips, own_hints, decoder)), strict=True)
         return [heard[index] for index in range(len(clips))]
+
+    def _batches(self, clips: list[np.ndarray]) -> list[list[int]]:
+        batches: dict[int, list[int]] = {}
+        for index, clip in enumerate(clips):  # lengths within a factor of two, so that little is padding
+            batches.setdefault(len(clip).bit_length() if self._batched else index, []).append(index)
+        return list(batches.values())
 
     @abstractmethod
     def _recognise(self, clips: list[np.ndarray], biases: torch.Tensor, rivals: set[int]) -> Pass[Paths]: ...
@@ -83,29 +93,78 @@ class Parakeet(TorchRecogniser):
     def __init__(self, model: Any, speller: Speller, batched: bool | None = None) -> None:
         super().__init__(model, speller, batched)
         self._mel = LogMel(model.config.encoder_config.num_mel_bins, model.device)
+        self._is_ctc = model.config.model_type == "parakeet_ctc"
+        self._durations = torch.tensor(() if self._is_ctc else model.config.durations, device=model.device)
+        self.graphs = Graphs.on(model.device) if self._batched else None
+
+    def warm_up(self) -> None:
+        """Capture every graph now, so that no caller waits for one. The largest goes first: the rest fit its memory."""
+        shapes = [(count, samples) for count in CLIPS for samples in SAMPLES if count * samples <= MOST_SAMPLES]
+        for count, samples in sorted(shapes, key=np.prod, reverse=True) if self.graphs is not None else ():
+            finish(self.transcribe([np.zeros(samples, np.float32)] * count, [Hints()] * count))
+
+    def _batches(self, clips: list[np.ndarray]) -> list[list[int]]:
+        if self.graphs is None:
+            return super()._batches(clips)
+        alike: dict[int, list[int]] = {}
+        for index, clip in enumerate(clips):
+            alike.setdefault(bucket(len(clip), SAMPLES) or len(clip), []).append(index)
+        return [
+            members[first : first + size]
+            for samples, members in alike.items()
+            for size in [max((count for count in CLIPS if count * samples <= MOST_SAMPLES), default=1)]
+            for first in range(0, len(members), size)
+        ]
 
     def _recognise(self, clips: list[np.ndarray], biases: torch.Tensor, rivals: set[int]) -> Pass[Paths]:
+        count, samples = bucket(len(clips), CLIPS), bucket(max(map(len, clips)), SAMPLES)
+        if self.graphs is not None and count and samples:
+            # Padded before the features, or cuFFT would make a plan for every length.
+            biases = torch.nn.functional.pad(biases, (0, 0, 0, count - len(clips)))
+            features = self._mel(clips + [FILLER] * (count - len(clips)), samples)
+            encoded, real = self.graphs.run(self._encode_at_once, *features)
+            steps: Callable[..., Tensors] = functools.partial(self.graphs.run, self._steps)
+            yield
+        else:
+            (encoded, real), steps = (yield from self._encode(*self._mel(clips))), self._steps
+        if self._is_ctc:
+            decoded, decoder = self._collapse(encoded, real, biases, rivals)
+        else:
+            decoded, decoder = self._transduce(encoded, real.sum(1), biases, rivals, steps)
+        return decoded[: len(clips)], decoder
+
+    def _encode(self, features: torch.Tensor, real: torch.Tensor) -> Pass[Tensors]:
+        """CTC's logits or the transducer's input, and which of their frames are real."""
         encoder = self._model.encoder
-        features, real = self._mel(clips)
         hidden = encoder.subsampling(features.to(self._model.dtype), real) * encoder.input_scale
         positions = encoder.encode_positions(hidden)
         real = real[:, :: encoder.config.subsampling_factor]
         for layer in encoder.layers:
-            hidden = layer(hidden, (real[:, None] & real[..., None])[:, None], positions)
+            # Padding may look at real frames: with nothing to look at it could turn NaN, which no mask hides.
+            hidden = layer(hidden, real[:, None, None], positions)
             yield
-        if self._model.config.model_type == "parakeet_ctc":
-            return self._collapse(self._model.ctc_head(hidden), real, biases, rivals)
-        return self._transduce(self._model.encoder_projector(hidden), real.sum(1), biases, rivals)
+        return (self._model.ctc_head if self._is_ctc else self._model.encoder_projector)(hidden), real
 
-    def _transduce(self, encoded: torch.Tensor, lengths: torch.Tensor, biases: torch.Tensor, rivals: set[int]) -> Paths:
+    def _encode_at_once(self, features: torch.Tensor, real: torch.Tensor) -> Tensors:
+        return finish(self._encode(features, real))
+
+    def _transduce(
+        self,
+        encoded: torch.Tensor,
+        lengths: torch.Tensor,
+        biases: torch.Tensor,
+        rivals: set[int],
+        steps: Callable[..., Tensors],
+    ) -> Paths:
         blank, rows = self._model.config.blank_token_id, torch.arange(len(encoded), device=encoded.device)
         start, counts = _predict(self._model, torch.full_like(rows, blank), None), lengths.tolist()
-        paths, memories = self._walk(encoded, biases, rows, torch.zeros_like(rows), lengths, start)
+        paths, memories = self._walk(steps, steps, encoded, biases, rows, torch.zeros_like(rows), lengths, start)
         branches: list[Path] = []
         if forks := choose_forks(paths, counts, rivals):
-            clips, steps, frames, limits = torch.tensor(forks, device=encoded.device).T
-            memory = torch.stack(memories, 1)[:, steps, clips].contiguous()
-            branches, _ = self._walk(encoded, biases[clips], clips, frames, limits, memory, rank=1)
+            clips, taken, frames, limits = torch.tensor(forks, device=encoded.device).T
+            memory = torch.cat(memories, 1)[:, taken, clips].contiguous()
+            second_best = functools.partial(self._steps, rank=1)  # eagerly, since forks come in any number
+            branches, _ = self._walk(second_best, self._steps, encoded, biases[clips], clips, frames, limits, memory)
 
         def decoder(row: int) -> Decoder:
             return _OneClip(self._model, encoded[row, : counts[row]], biases[row], start[:, row])
@@ -114,40 +173,60 @@ class Parakeet(TorchRecogniser):
 
     def _walk(
         self,
+        first: Callable[..., Tensors],
+        later: Callable[..., Tensors],
         encoded: torch.Tensor,
         biases: torch.Tensor,
         clips: torch.Tensor,
         frames: torch.Tensor,
         limits: torch.Tensor,
         memory: torch.Tensor,
-        rank: int = 0,
     ) -> tuple[list[Path], list[torch.Tensor]]:
-        """Greedy decoding of all rows in step, but for a first token of this `rank`. Also the memory before each step.
-
-        The host looks only now and then whether they have ended.
-        """
-        config, stalled = self._model.config, torch.zeros_like(frames)
-        durations = torch.tensor(config.durations, device=encoded.device)
+        """Blocks of `_steps` until all rows have ended, which the host looks at only in between."""
+        stalled = torch.zeros_like(frames)
         history: list[torch.Tensor] = []
         memories = []
-        while not history or len(history) % STEPS_PER_SYNC or bool((frames < limits).any()):
+        while not history or bool((frames < limits).any()):
+            steps = later if history else first
+            taken, before, frames, stalled, memory = steps(encoded, biases, clips, limits, frames, stalled, memory)
+            history.append(taken)
+            memories.append(before)
+        paths = [
+            [Emission(int(token), int(frame), int(skip), *rest) for real, token, frame, skip, *rest in own if real]
+            for own in torch.cat(history, 1).tolist()
+        ]
+        return paths, memories
+
+    def _steps(
+        self,
+        encoded: torch.Tensor,
+        biases: torch.Tensor,
+        clips: torch.Tensor,
+        limits: torch.Tensor,
+        frames: torch.Tensor,
+        stalled: torch.Tensor,
+        memory: torch.Tensor,
+        rank: int = 0,
+    ) -> Tensors:
+        """Greedy decoding of all rows in step, but for a first token of this `rank`.
+
+        Returns each row's steps, the memory before each step, and the state to go on from.
+        """
+        config, history, memories = self._model.config, [], []
+        for _ in range(STEPS_PER_SYNC):
             memories.append(memory)
             logits = self._model.joint(memory[0], encoded[clips, frames.clamp(max=encoded.shape[1] - 1)]).float()
             logprobs, two = (logits[:, : config.vocab_size] + biases).log_softmax(-1).topk(2)
-            tokens, skips = two[:, rank], durations[logits[:, config.vocab_size :].argmax(-1)]
+            tokens, skips = two[:, rank], self._durations[logits[:, config.vocab_size :].argmax(-1)]
             columns = frames < limits, tokens, frames, skips, logprobs[:, rank], logprobs[:, 0] - logprobs[:, 1]
             history.append(torch.stack(columns, -1))
 
             spoke = tokens != config.blank_token_id
             memory = torch.where(spoke[:, None], _predict(self._model, tokens, memory), memory)
             skips = skips.maximum((~spoke | (stalled + 1 >= config.max_symbols_per_step)).long())
-            stalled = torch.where(skips == 0, stalled + 1, 0)
+            stalled = (stalled + 1) * (skips == 0)
             frames, rank = frames + skips, 0
-        paths = [
-            [Emission(int(token), int(frame), int(skip), *rest) for real, token, frame, skip, *rest in steps if real]
-            for steps in torch.stack(history, 1).tolist()
-        ]
-        return paths, memories
+        return torch.stack(history, 1), torch.stack(memories, 1), frames, stalled, memory
 
 
 class _OneClip:

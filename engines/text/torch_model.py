@@ -9,12 +9,16 @@ import torch
 import transformers
 
 from engines.compute import Pass
-from engines.text.blocks import BLOCK_TOKENS
+from engines.graphs import Graphs, Tensors, bucket
+from engines.text.blocks import BLOCK_TOKENS, blocks_for
 from engines.text.scheduler import Chunk
 from engines.types import SetupError
 
 ATTENTION = "parley_paged"
 GATHERED_TOKENS = 1 << 16  # of context at once, which bounds the scratch memory of a step
+# The shapes of decode steps that are replayed as graphs, as far as they gather no more than that.
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+CONTEXTS = (256, 512, 1024, 2048, 4096, 8192)
 
 
 def _dispatch(
@@ -50,6 +54,17 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, seen: t
     return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
 
 
+def _attend_cached(
+    query: torch.Tensor, cache: Tensors, slots: torch.Tensor, distance: torch.Tensor, options: Any
+) -> Any:
+    """Over [sequence, position, head, size], where `distance` is how far each of the `slots` lies behind each query."""
+    seen = distance >= 0
+    if window := options.get("sliding_window"):
+        seen &= distance < window
+    keys, values = (states[slots].transpose(1, 2) for states in cache)
+    return _attend(query.transpose(1, 2), keys, values, seen, options).transpose(1, 2)
+
+
 class _Bundle:
     """Chunks of one length, whose attention is one batched call."""
 
@@ -79,6 +94,7 @@ class TorchModel:
             )
         model.set_attn_implementation(ATTENTION)
         self._model = model
+        self.graphs = Graphs.on(model.device)
         self._shapes: dict[Any, tuple[torch.Size, torch.Size]] = {}
         self._cache: dict[Any, tuple[torch.Tensor, ...]] = {}
 
@@ -93,9 +109,11 @@ class TorchModel:
         self.block_bytes = BLOCK_TOKENS * numbers * model.dtype.itemsize
 
     def allocate(self, blocks: int) -> None:
+        """Once, since graphs hold the cache's address."""
+        self._scratch = blocks  # one block more, which no sequence owns
         like = {"dtype": self._model.dtype, "device": self._model.device}
         for module, shapes in self._shapes.items():
-            self._cache[module] = tuple(torch.empty(blocks * BLOCK_TOKENS, *shape, **like) for shape in shapes)
+            self._cache[module] = tuple(torch.empty((blocks + 1) * BLOCK_TOKENS, *shape, **like) for shape in shapes)
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         source, target = torch.tensor([sources, targets], device=self._model.device)
@@ -104,22 +122,22 @@ class TorchModel:
             blocks[target] = blocks[source]
 
     def forward(self, chunks: list[Chunk]) -> Pass[np.ndarray]:
+        if self.graphs is not None and (padded := self._pad(chunks)):
+            yield
+            (logits,) = self.graphs.run(self._decode, *padded)
+            return logits[: len(chunks)].float().cpu().numpy()
+
         device = self._model.device
         starts = list(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         written = np.concatenate([_slots(chunk, np.arange(chunk.start, chunk.end)) for chunk in chunks])
         slots, bundles = torch.from_numpy(written).to(device), self._bundle(starts, chunks)
 
         def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> Any:
-            keys, values = self._cache[module]
+            keys, values = cache = self._cache[module]
             keys[slots], values[slots] = key, value
             result = query.new_empty(*query.shape[:2], value.shape[2])
             for bundle in bundles:
-                seen = bundle.distance >= 0
-                if window := options.get("sliding_window"):
-                    seen &= bundle.distance < window
-                parts = query[bundle.rows], keys[bundle.slots], values[bundle.slots]
-                own, past_keys, past_values = (part.transpose(1, 2) for part in parts)
-                result[bundle.rows] = _attend(own, past_keys, past_values, seen, options).transpose(1, 2)
+                result[bundle.rows] = _attend_cached(query[bundle.rows], cache, bundle.slots, bundle.distance, options)
             return result
 
         yield  # transformers' layers cannot pause, so let urgent work in just before them
@@ -129,6 +147,35 @@ class TorchModel:
             [row for end, chunk in zip(starts[1:], chunks, strict=True) for row in range(end - chunk.logits, end)],
             attend,
         )
+
+    def _pad(self, chunks: list[Chunk]) -> Tensors | None:
+        """The inputs of `_decode`, for a decode step that fits a bucket. Spare rows live in the scratch block."""
+        if any(len(chunk.tokens) != 1 or chunk.logits != 1 for chunk in chunks):
+            return None
+        rows, context = bucket(len(chunks), ROWS), bucket(max(chunk.end for chunk in chunks), CONTEXTS)
+        if not rows or not context or rows * context > GATHERED_TOKENS:
+            return None
+        tokens, positions = np.zeros((2, rows), np.int64)
+        tables = np.full((rows, blocks_for(context)), self._scratch, np.int64)
+        for row, chunk in enumerate(chunks):
+            used = blocks_for(chunk.end)
+            tokens[row], positions[row], tables[row, :used] = chunk.tokens[0], chunk.start, chunk.blocks[:used]
+        return tuple(map(torch.from_numpy, (tokens, positions, tables)))
+
+    def _decode(self, tokens: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor) -> Tensors:
+        """One token of each sequence, with nothing left to the host."""
+        context = torch.arange(tables.shape[1] * BLOCK_TOKENS, device=tables.device)
+        read = context.minimum(positions[:, None])  # as in a bundle, so the last slot read is the one written
+        slots = tables.gather(1, read // BLOCK_TOKENS) * BLOCK_TOKENS + read % BLOCK_TOKENS
+        distance = positions[:, None, None, None] - context
+
+        def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> Any:
+            keys, values = cache = self._cache[module]
+            keys[slots[:, -1]], values[slots[:, -1]] = key, value
+            return _attend_cached(query[:, None], cache, slots, distance, options)[:, 0].contiguous()
+
+        output = self._model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attend)
+        return (output.logits[0],)
 
     def _bundle(self, starts: list[int], chunks: list[Chunk]) -> list[_Bundle]:
         """Chunks go together if their contexts are within a factor of two, so that little is padding."""

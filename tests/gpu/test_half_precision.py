@@ -76,7 +76,9 @@ class Rehearsal(unittest.TestCase):
         getattr(model, "wav2vec2", model).encoder.layers[-1].register_forward_hook(
             lambda *call: passes.append(call[-1])
         )
-        return passes, hear(random_models.recogniser(model, batched), CLIPS)
+        recogniser = random_models.recogniser(model, batched)
+        recogniser.graphs = None  # a replay calls no hooks
+        return passes, hear(recogniser, CLIPS)
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "torch finds no GPU")
