@@ -1,7 +1,8 @@
-"""Times our engines on a GPU beside transformers, with random weights: python -m load_tests.gpu"""
+"""Times our engines on a GPU, with graphs and without, beside transformers: python -m load_tests.gpu"""
 
 import argparse
 import copy
+import functools
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,9 +14,11 @@ import torch
 
 from engines.compute import Urgency, finish
 from engines.devices import half_precision
-from engines.speech.audio import RATE
+from engines.graphs import Graphs
 from engines.speech.mel import LogMel
 from engines.speech.recogniser import Hints
+from engines.speech.torch_recognisers import Parakeet
+from engines.speech.types import RATE
 from engines.text.batcher import Batcher
 from engines.text.blocks import BlockPool, blocks_for
 from engines.text.plan import Planner
@@ -24,8 +27,9 @@ from engines.text.torch_model import TorchModel
 from engines.text.types import Options, TextRequest
 from engines.text.vocabulary import Vocabulary
 from load_tests import random_models
+from load_tests.traced import graphs_for
 
-TOKENS, CLIP_SECONDS = 64, 5
+CLIP_SECONDS = 5
 
 
 def fastest(work: Callable[[], object]) -> float:
@@ -37,39 +41,52 @@ def fastest(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def text(model: Any, clients: int) -> tuple[float, float]:
-    """Tokens a second: ours, and those of transformers' `generate`."""
-    prompts = torch.randint(2, model.config.vocab_size, (clients, TOKENS))
-    ours, blocks = TorchModel(copy.deepcopy(model)), clients * blocks_for(2 * TOKENS)
+def replayed_and_eager(ours: TorchModel | Parakeet, graphs: Graphs, work: Callable[[], object]) -> list[float]:
+    """The first of the runs captures, so the fastest does not."""
+    times = []
+    for each in graphs, None:
+        ours.graphs = each
+        times.append(fastest(work))
+    if graphs.failed or not len(graphs):
+        raise SystemExit("FAILED: the work was not replayed as graphs.")
+    return times
+
+
+def text(model: Any, clients: int, tokens: int) -> list[float]:
+    """Tokens a second: ours with graphs, ours without, and those of transformers' `generate`."""
+    prompts = torch.randint(2, model.config.vocab_size, (clients, tokens))
+    ours, blocks = TorchModel(copy.deepcopy(model)), clients * blocks_for(2 * tokens)
     ours.allocate(blocks)
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
         random_models.save_tokenizer(Path(folder))
-        planner = Planner(Vocabulary(folder, model.config.vocab_size), 2 * TOKENS)
+        planner = Planner(Vocabulary(folder, model.config.vocab_size), 2 * tokens)
 
     def run() -> None:
         events: list[Any] = []
         batcher = Batcher(ours, Scheduler(BlockPool(blocks), step_tokens=2048), events.extend)
         for job, prompt in enumerate(prompts.tolist()):
-            request = TextRequest("llm", prompt, Options(max_tokens=TOKENS, ignore_eos=True))
+            request = TextRequest("llm", prompt, Options(max_tokens=tokens, ignore_eos=True))
             batcher.inbox.append((str(job), planner.plan(request)))
         while batcher.poll() is not Urgency.IDLE:
             batcher.advance()
-        assert sum(event.usage.completion_tokens for _, event in events) == clients * TOKENS
+        assert sum(event.usage.completion_tokens for _, event in events) == clients * tokens
 
     def generate() -> None:
         inputs = prompts.to(model.device)
         model.generate(
-            inputs, attention_mask=torch.ones_like(inputs), min_new_tokens=TOKENS, max_new_tokens=TOKENS
+            inputs, attention_mask=torch.ones_like(inputs), min_new_tokens=tokens, max_new_tokens=tokens
         ).cpu()
 
-    return clients * TOKENS / fastest(run), clients * TOKENS / fastest(generate)
+    times = *replayed_and_eager(ours, graphs_for(model.device), run), fastest(generate)
+    return [clients * tokens / each for each in times]
 
 
-def speech(model: Any, count: int) -> tuple[float, float]:
-    """Times real time: ours, and that of transformers' `generate`, which gets our features for free."""
+def speech(model: Any, count: int) -> list[float]:
+    """Times real time, likewise. Transformers' `generate` gets our features for free."""
     clips = list(np.random.default_rng(0).normal(0, 0.1, (count, CLIP_SECONDS * RATE)).astype(np.float32))
     ours, (features, real) = random_models.recogniser(model), LogMel(128, model.device)(clips)
+    assert isinstance(ours, Parakeet)
     config = model.config
     tokens = {"decoder_start_token_id": config.blank_token_id, "max_new_tokens": 1000}
     durations = list(range(config.vocab_size, config.vocab_size + len(config.durations)))
@@ -79,10 +96,11 @@ def speech(model: Any, count: int) -> tuple[float, float]:
             features.to(model.dtype), attention_mask=real, suppress_tokens=durations, **tokens
         ).sequences.cpu()
 
-    seconds = count * CLIP_SECONDS
-    return seconds / fastest(lambda: finish(ours.transcribe(clips, [Hints()] * len(clips)))), seconds / fastest(
-        generate
-    )
+    def run() -> None:
+        finish(ours.transcribe(clips, [Hints()] * count))
+
+    times = *replayed_and_eager(ours, graphs_for(model.device), run), fastest(generate)
+    return [count * CLIP_SECONDS / each for each in times]
 
 
 def main() -> None:
@@ -93,17 +111,23 @@ def main() -> None:
         print(f"Skipped: torch {torch.__version__} finds no GPU.")
         return
     device, dtype = ("cpu", torch.float32) if tiny else ("cuda", half_precision(None))
-    print(f"{'A rehearsal' if tiny else torch.cuda.get_device_name()}, {dtype}, torch {torch.__version__}")
+    print(
+        f"{'A rehearsal' if tiny else torch.cuda.get_device_name()}, {dtype}, random weights, torch {torch.__version__}"
+    )
     torch.set_grad_enabled(False)
     for what, model, measure, loads in (
-        ("Tokens a second", random_models.decoder(tiny), text, (1, 16, 128)),
+        (
+            "Tokens a second",
+            random_models.decoder(tiny),
+            functools.partial(text, tokens=8 if tiny else 64),
+            (1, 16, 128),
+        ),
         ("Times real time", random_models.speech_model("parakeet_tdt", tiny), speech, (1, 16, 120)),
     ):
         for load in (2,) if tiny else loads:
-            ours, theirs = measure(model.to(device, dtype), load)
-            print(
-                f"{what}, {load} at once: {ours:.0f}; transformers {theirs:.0f}; ratio {ours / theirs:.2f}", flush=True
-            )
+            replayed, eager, theirs = measure(model.to(device, dtype), load)
+            figures = f"graphs {replayed:.0f}; eager {eager:.0f}; transformers {theirs:.0f}"
+            print(f"{what}, {load} at once: {figures}; ratio {replayed / theirs:.2f}", flush=True)
 
 
 if __name__ == "__main__":

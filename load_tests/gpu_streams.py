@@ -1,0 +1,193 @@
+"""Holds live streams on a GPU at the pace of speech, and times their finals: python -m load_tests.gpu_streams"""
+
+import argparse
+import contextlib
+import heapq
+import importlib.util
+import itertools
+import math
+import random
+import sys
+import threading
+import time
+import wave
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import torch
+
+from engines import kernels
+from engines.compute import ComputeThread
+from engines.devices import half_precision
+from engines.interface import Event, is_ending
+from engines.speech import short_turns
+from engines.speech.detector import CONTEXT, FRAME, Detector, Scored, fresh_state
+from engines.speech.engine import SpeechEngine
+from engines.speech.load import load_detector, load_recogniser
+from engines.speech.recogniser import Recogniser
+from engines.speech.torch_recognisers import Parakeet
+from engines.speech.types import RATE, Audio, Done, End, SpeechInput, SpeechRequest
+from load_tests import random_models
+
+FRAME_SECONDS = 0.16
+CALL_SECONDS, REHEARSED_CALL_SECONDS = (6.0, 12.0), (0.6, 1.0)
+GOAL_STREAMS, GOAL_SECONDS = 2000, 0.14
+PATIENCE_SECONDS = 60  # after the last audio; a call that has not ended by then counts as infinitely late
+
+Message = tuple[float, str, SpeechRequest | SpeechInput]  # when it is due, and for which call
+
+
+class Loudness:
+    """In place of Silero's detector, on a machine that lacks it. It costs less."""
+
+    def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[Scored]:
+        return [
+            Scored((np.abs(own).max(1) > 0.02).astype(np.float32), np.broadcast_to(state, (len(own), *state.shape)))
+            for own, state in zip(frames, states, strict=True)
+        ]
+
+
+class Tally:
+    """The engine's events, as they leave it."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        self.done: dict[str, float] = {}  # a call's last final leaves together with its `Done`
+        self.endings = threading.Semaphore(0)
+
+    def __call__(self, events: list[tuple[str, Event]]) -> None:
+        for call, event in events:
+            self.counts[type(event).__name__] += 1
+            if isinstance(event, Done):
+                self.done[call] = time.monotonic()
+            if is_ending(event):
+                self.endings.release()
+
+
+def sentence() -> list[Audio]:
+    """Without the silence around it, so that it can be repeated with no pause that would end a segment early."""
+    with wave.open(str(Path(short_turns.__file__).with_name("primer.wav"))) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+    first, *_, last = np.flatnonzero(np.abs(samples) > 1000)
+    size = round(FRAME_SECONDS * RATE)
+    return [Audio(samples[start : start + size].tobytes()) for start in range(first, last - size, size)]
+
+
+def calls(
+    line: int, speech: list[Audio], lengths: tuple[float, float], until: float, partials: bool
+) -> Iterator[Message]:
+    """One call after another. Lines open at random within the longest call, which spreads their frames and ends."""
+    rng = random.Random(line)
+    now = rng.uniform(0, lengths[1])
+    while now < until:
+        call = f"{line}/{now}"
+        yield now, call, SpeechRequest(model="asr", correlation_id=call, partials=partials)
+        for frame in itertools.islice(itertools.cycle(speech), round(rng.uniform(*lengths) / FRAME_SECONDS)):
+            yield (now := now + FRAME_SECONDS), call, frame
+        yield now, call, End()
+
+
+def send(engine: SpeechEngine, messages: Iterator[Message], began: float) -> dict[str, float]:
+    """Returns when each call's audio was due to end, so that a sender that falls behind hides no delay."""
+    ends = {}
+    for due, call, message in messages:
+        if (early := began + due - time.monotonic()) > 0:
+            time.sleep(max(early, 0.001))
+        if isinstance(message, SpeechRequest):
+            engine.start(call, message)
+        else:
+            engine.send(call, message)
+        if isinstance(message, End):
+            ends[call] = due
+    return ends
+
+
+def find_weights(source: str) -> Path | None:
+    """In a folder or in the hub's cache. Nothing is downloaded."""
+    if Path(source).is_dir():
+        return Path(source)
+    with contextlib.suppress(ValueError):  # not a hub name either
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, "model.safetensors"), str):
+            return Path(cached).parent
+    return None
+
+
+def build(options: argparse.Namespace, compute: ComputeThread, tally: Tally) -> SpeechEngine:
+    """On the compute thread, set up as a worker's is."""
+    torch.set_grad_enabled(False)
+    device, dtype = (
+        (torch.device("cpu"), torch.float32) if options.rehearse else (torch.device("cuda"), half_precision(None))
+    )
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+    recogniser: Recogniser
+    if folder := None if options.rehearse else find_weights(options.model):
+        recogniser = load_recogniser(folder, device, use_kernels=False)
+    else:
+        recogniser = random_models.recogniser(
+            random_models.speech_model("parakeet_tdt", options.rehearse).to(device, dtype)
+        )
+    graphs = "none"
+    if isinstance(recogniser, Parakeet):
+        if options.eager:
+            recogniser.graphs = None
+        recogniser.warm_up()
+        graphs = str(len(recogniser.graphs or ()))
+        recogniser = short_turns.ShortTurns(recogniser)
+    has_silero = importlib.util.find_spec("silero_vad") and not kernels.why_unavailable()
+    detector: Detector = load_detector(use_kernels=True) if has_silero else Loudness()
+    detector.score([np.zeros((1, CONTEXT + FRAME), np.float32)], [fresh_state()])  # its kernels compile on first use
+    print(f"{'A rehearsal' if options.rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(f"Weights: {options.model if folder else 'random'}. Detector: {type(detector).__name__}. Graphs: {graphs}.")
+    return SpeechEngine(recogniser, detector, compute, tally)
+
+
+def hold(engine: SpeechEngine, tally: Tally, streams: int, options: argparse.Namespace) -> list[float]:
+    """The delay of each call that ended while all the streams were open."""
+    lengths, speech = REHEARSED_CALL_SECONDS if options.rehearse else CALL_SECONDS, sentence()
+    until = lengths[1] + options.seconds
+    lines = [calls(line, speech, lengths, until, options.partials) for line in range(streams)]
+    ends = send(engine, heapq.merge(*lines, key=lambda message: message[0]), began := time.monotonic())
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    for _ in ends:
+        tally.endings.acquire(timeout=max(0, deadline - time.monotonic()))
+    return [tally.done.get(call, math.inf) - began - end for call, end in ends.items() if lengths[1] <= end <= until]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=GOAL_STREAMS, help="open at once (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=60, help="with all of them open (default: %(default)s)")
+    parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="a folder, or a name in the hub's cache")
+    parser.add_argument("--no-partials", dest="partials", action="store_false", help="ask for finals alone")
+    parser.add_argument("--eager", action="store_true", help="without CUDA graphs")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU: a check, not a measurement")
+    options = parser.parse_args()
+    if options.model != parser.get_default("model") and not find_weights(options.model):
+        parser.error(f"--model {options.model} is neither a folder nor in the hub's cache")
+    if not options.rehearse and not torch.cuda.is_available():
+        print(f"Skipped: torch {torch.__version__} finds no GPU.")
+        return
+    compute, tally = ComputeThread(), Tally()
+    engine = compute.call(lambda: build(options, compute, tally)).result()
+    began = time.monotonic()
+    delays = hold(engine, tally, options.streams, options)
+    busy = compute.busy_seconds / (time.monotonic() - began)
+    compute.stop()
+    if not delays:
+        sys.exit("No call ended while all the streams were open: raise --seconds.")
+
+    counts, (median, worst) = tally.counts, np.percentile(delays, [50, 99], method="higher")
+    print(f"{options.streams} streams, {len(delays)} calls timed; the compute thread was busy {busy:.0%} of the time.")
+    print(f"In all: {counts['Final']} finals, {counts['Partial']} partials, {counts['Failure']} failures.")
+    print(f"Final after the end of the audio: median {1000 * median:.0f} ms, 99th percentile {1000 * worst:.0f} ms.")
+    print(f"The goal on one H100 is {GOAL_STREAMS} streams with a 99th percentile of {1000 * GOAL_SECONDS:.0f} ms.")
+    if counts["Failure"] or math.inf in delays or counts["Final"] < len(delays):
+        sys.exit("FAILED: some calls got no final.")
+
+
+if __name__ == "__main__":
+    main()
