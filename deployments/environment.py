@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import warnings
 from pathlib import Path
 
 
@@ -29,6 +30,7 @@ def prepare() -> None:
     # HAProxy's metrics port would be on all interfaces.
     module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
     logging.getLogger("ray.serve").addFilter(hide_arguments)
+    warnings.filterwarnings("ignore", module="ray.runtime_context")  # Ray calls a method that it has deprecated
     stop_proxies_last()
 
 

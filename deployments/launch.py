@@ -65,7 +65,7 @@ def run(config: dict[str, Any], folder: Path, announce: Callable[[str, int, Sett
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     os.chdir(folder)  # Ray puts the current folder on every replica's path, where an `app.py` would shadow ours
 
-    os.environ.pop("RAY_ADDRESS", None)  # or the command below would warn about it
+    os.environ.pop("RAY_ADDRESS", None)  # `local` would have anything that inherits it start a Ray of its own
     logger.info("Starting Ray")
     hook = {"worker_process_setup_hook": "parley.processes.prepare"}
     ray.init("local", include_dashboard=False, namespace="serve", runtime_env=hook, logging_level="WARNING")
@@ -74,6 +74,7 @@ def run(config: dict[str, Any], folder: Path, announce: Callable[[str, int, Sett
     names = [application.get("name", "default") for application in config_file.applications(config)]
     try:
         _deploy("config.yaml")
+        logger.info("Starting the workers. The first time is slower: models download, and CPU kernels compile")
         _watch(names, lambda: announce(host, port, every[0]))
     except KeyboardInterrupt:
         logger.info("Stopping")
@@ -93,7 +94,7 @@ def _check_port(section: str, host: str, port: int) -> None:
 
 def _deploy(path: str) -> None:
     try:
-        serve_command.main(["run", path, "--non-blocking"], standalone_mode=False)
+        serve_command.main(["run", path, "--non-blocking", "--address", "auto"], standalone_mode=False)
     except SystemExit as ending:  # with status 0, whatever went wrong
         if isinstance(cause := ending.__context__, KeyboardInterrupt):
             raise cause from None

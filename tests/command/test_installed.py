@@ -89,12 +89,12 @@ def test_from_the_wheel_a_bare_serve_keeps_to_this_machine(tmp_path):
     with installed.serving(under=strace) as server:
         installed.check_the_main_job("http://127.0.0.1:8000")
         for process in (server, *server.children(recursive=True)):
-            bound = [each.laddr for each in process.net_connections() if not each.raddr]
+            bound = [each.laddr for each in process.net_connections() if each.status == "LISTEN"]
             exposed = [each for each in bound if not is_local(each.ip)]
             # Ray hard-codes the address of one gRPC port in each replica.
             assert len(exposed) <= ("ServeReplica" in "".join(process.cmdline()[:1])), (process.cmdline(), exposed)
     reached = set(re.findall(r'_port=htons\((\d+)\)[^"]*"([^"]+)"', trace.read_text()))
-    assert ("53" not in dict(reached)) and reached and all(is_local(address) for _, address in reached), reached
+    assert reached and not [(port, address) for port, address in reached if port == "53" or not is_local(address)]
 
 
 def is_local(text):
