@@ -182,13 +182,6 @@ class Model(Section):
     kernels: bool = True
     pool: str = DEFAULT_POOL
 
-    @field_validator("quantization")
-    @classmethod
-    def _floats_only(cls, value: str) -> str:
-        if value == "int8":
-            raise ValueError("int8 is not available in this release. Use 'none' or 'auto'.")
-        return value
-
 
 class TextModel(Model):
     task: Literal["generate"]

@@ -20,6 +20,11 @@ from engines.types import ModelSpec, SetupError, SpeechModelSpec, TextModelSpec
 
 logger = logging.getLogger("parley")
 
+INT8_NEEDS_KERNELS = (
+    "`quantization: int8` is for the CPU kernels, and this model would not run on them. "
+    "Use `auto`, or under vLLM its own `vllm: {quantization: ...}`"
+)
+
 
 class Host:
     """Events reach `sink` on the event loop, all those of one step in one call."""
@@ -48,6 +53,8 @@ class Host:
         # Speech first: its needs are fixed, and the text caches are sized from the memory that is left.
         for spec in (*speech, *text):
             with self._naming(spec):
+                if spec.quantization == "int8" and (spec in on_vllm or self.device.type != "cpu"):
+                    raise SetupError(INT8_NEEDS_KERNELS)
                 if isinstance(spec, TextModelSpec) and spec in on_vllm:
                     from engines.text.on_vllm.engine import VllmEngine
 
@@ -56,6 +63,8 @@ class Host:
                     self.engines |= dict.fromkeys(spec.adapters, engine)
                 else:
                     engine = await asyncio.wrap_future(self.compute.call(functools.partial(self._load, spec)))
+                if spec.quantization == "int8" and engine.path != kernels.kernel_path(int8=True):
+                    raise SetupError(INT8_NEEDS_KERNELS)
             self.engines[spec.name] = engine
             logger.info("%s is ready on %s (%s)", spec.name, self.device, engine.path)
 

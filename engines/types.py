@@ -78,6 +78,7 @@ class ModelSpec:
     source: str
     revision: str | None = None
     kernels: bool = True
+    quantization: Literal["auto", "none", "int8"] = "auto"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -15,3 +15,8 @@ def why_unavailable() -> str | None:
     except ImportError as error:
         return f"Numba does not load ({error})"
     return None if target.SUPPORTED else "this processor has neither AVX2 with FMA, nor AVX-512, nor NEON"
+
+
+def kernel_path(int8: bool) -> str:
+    """What a model on the kernels is said to run on."""
+    return "kernels-int8" if int8 else "kernels"

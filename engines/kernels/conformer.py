@@ -1,65 +1,94 @@
-"""The parts of a FastConformer that look across frames. Segments lie end to end in the rows, and never mix."""
+"""A layer of a FastConformer. Segments lie end to end in the rows, and never mix."""
+
+from typing import NamedTuple
 
 import numba
 import numpy as np
 
-from engines.kernels.linear import padded
-from engines.kernels.rowwise import sigmoid, softmax
-from engines.kernels.target import PANEL, ROWS, kernel
-from engines.kernels.tile import at, times_panel
+from engines.kernels.linear import multiply, project
+from engines.kernels.packing import MARGIN, encode, padded, room_for_inputs
+from engines.kernels.pointers import at
+from engines.kernels.rowwise import copy, layer_norm, sigmoid, silu, softmax
+from engines.kernels.target import PANEL, ROWS, aligned_zeros, kernel
+from engines.kernels.team import Member, assemble, join, size_of, take, take_row, taken
+from engines.kernels.tile import times_panel
+
+EPSILON = 1e-5
+
+
+class Layer(NamedTuple):
+    norms: np.ndarray  # [norm, weight and bias, width]: one before each of the four blocks, and one after them
+    widen: np.ndarray  # for both feed-forward blocks
+    narrow: np.ndarray
+    qkv: np.ndarray
+    query_biases: np.ndarray  # [head, for content and for place, head size]
+    places: np.ndarray  # [head, panel, head size, PANEL]: each offset from query to key, with 0 in the middle
+    attention_output: np.ndarray
+    convolution_input: np.ndarray
+    taps: np.ndarray  # [tap, width]
+    taps_bias: np.ndarray
+    convolution_output: np.ndarray
+
+
+class Scratch(NamedTuple):
+    inputs: np.ndarray
+    wide: np.ndarray
+    attended: np.ndarray
+    rows: np.ndarray  # one for each member
 
 
 @kernel()
-def halve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """A depthwise 3 x 3 convolution of stride 2 over [time, band, channel]. One channel in serves all of them."""
-    times, bands, inputs = x.shape
-    y = np.empty(((times + 1) // 2, (bands + 1) // 2, len(bias)), np.float32)
-    for t in range(y.shape[0]):
-        for b in range(y.shape[1]):
-            out = y[t, b]
-            for c in range(len(out)):
-                out[c] = bias[c]
-            for i in range(max(0, 2 * t - 1), min(times, 2 * t + 2)):
-                for j in range(max(0, 2 * b - 1), min(bands, 2 * b + 2)):
-                    source, taps = x[i, j], weight[i - 2 * t + 1, j - 2 * b + 1]
-                    if inputs == 1:
-                        value = source[0]
-                        for c in range(len(out)):
-                            out[c] += value * taps[c]
-                    else:
-                        for c in range(len(out)):
-                            out[c] += source[c] * taps[c]
-    return y
+def _norm_and_widen(member: Member, x: np.ndarray, norm: np.ndarray, matrix: np.ndarray, s: Scratch) -> None:
+    normed = s.rows[member[1], : x.shape[1]]
+    while take_row(member, len(x)):
+        r = taken(member)
+        copy(x[r], normed)
+        layer_norm(normed, norm[0], norm[1], EPSILON)
+        encode(normed, matrix, s.inputs, r)
+    multiply(member, s.inputs, matrix, s.wide, np.bool_(False))
 
 
 @kernel()
-def gated_convolution(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """GLU, then a depthwise convolution over time with `weight` as [tap, channel]. Overwrites `x`."""
-    taps, width = weight.shape
-    for r in range(len(x)):
-        value, gate = x[r], x[r, width:]
+def _feed_forward(
+    member: Member, x: np.ndarray, norm: np.ndarray, widen: np.ndarray, narrow: np.ndarray, s: Scratch
+) -> None:
+    _norm_and_widen(member, x, norm, widen, s)
+    while take_row(member, len(x)):
+        r = taken(member)
+        inner = s.wide[r, : len(widen) * PANEL]
+        silu(inner)
+        encode(inner, narrow, s.inputs, r)
+    multiply(member, s.inputs, narrow, x, np.bool_(True))
+
+
+@kernel()
+def _convolution(member: Member, x: np.ndarray, layer: Layer, segments: np.ndarray, s: Scratch) -> None:
+    """GLU, then a depthwise convolution over time."""
+    (taps, width), mixed = layer.taps.shape, s.rows[member[1], : x.shape[1]]
+    _norm_and_widen(member, x, layer.norms[2], layer.convolution_input, s)
+    while take_row(member, len(x)):
+        r = taken(member)
+        value, gate = s.wide[r], s.wide[r, width:]
         for c in range(width):
             value[c] *= sigmoid(gate[c])
-    y = np.empty((len(x), width), np.float32)
-    for segment in range(len(bounds) - 1):
-        start, stop = bounds[segment], bounds[segment + 1]
-        for r in range(start, stop):
-            out = y[r]
-            for c in range(width):
-                out[c] = bias[c]
-            for other in range(max(start, r - taps // 2), min(stop, r + taps // 2 + 1)):
-                source, tap = x[other], weight[other - r + taps // 2]
+    while take_row(member, len(x)):
+        r = taken(member)
+        copy(layer.taps_bias, mixed)
+        for other in range(max(0, r - taps // 2), min(len(x), r + taps // 2 + 1)):
+            if segments[other] == segments[r]:
+                source, tap = s.wide[other], layer.taps[other - r + taps // 2]
                 for c in range(width):
-                    out[c] += source[c] * tap[c]
-    return y
+                    mixed[c] += source[c] * tap[c]
+        silu(mixed)
+        encode(mixed, layer.convolution_output, s.inputs, r)
+    multiply(member, s.inputs, layer.convolution_output, x, np.bool_(True))
 
 
-@kernel()
-def _attend_head(
-    qkv: np.ndarray, head: int, content_bias: np.ndarray, place_bias: np.ndarray, places: np.ndarray, out: np.ndarray
-) -> None:
-    frames, width, size = len(qkv), out.shape[1], len(content_bias)
-    span, scale, here = padded(frames), np.float32(size**-0.5), len(places) * PANEL // 2
+@kernel(allocates=True)
+def _attend(qkv: np.ndarray, head: int, biases: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    """Transformer-XL attention over one segment, which is at most half as long as `places`."""
+    frames, width, size, assign = len(qkv), out.shape[1], biases.shape[1], np.bool_(False)
+    span, line, scale, here = padded(frames), np.int64(PANEL), np.float32(size**-0.5), len(places) * PANEL // 2
 
     keys = np.zeros((span // PANEL, size, PANEL), np.float32)
     for frame in range(frames):
@@ -74,17 +103,17 @@ def _attend_head(
         for r in range(count):
             query = qkv[first + r, head * size :]
             for i in range(size):
-                for_content[r, i] = (query[i] + content_bias[i]) * scale
-                for_place[r, i] = (query[i] + place_bias[i]) * scale
+                for_content[r, i] = (query[i] + biases[0, i]) * scale
+                for_place[r, i] = (query[i] + biases[1, i]) * scale
 
         for p in range(len(keys)):
             target = at(scores, (0, p * PANEL))
-            times_panel(count, at(for_content, (0, 0)), size, at(keys, (p, 0, 0)), PANEL, target, span, size, False)
+            times_panel(count, at(for_content, (0, 0)), size, at(keys, (p, 0, 0)), line, target, span, size, assign)
         # Only the panels that hold the distances from these queries to the segment's frames.
         nearest = (here - (first + count - 1)) // PANEL
         for p in range(nearest, (here - first + frames - 1) // PANEL + 1):
             target, stride = at(by_place, (0, (p - nearest) * PANEL)), by_place.shape[1]
-            times_panel(count, at(for_place, (0, 0)), size, at(places, (p, 0, 0)), PANEL, target, stride, size, False)
+            times_panel(count, at(for_place, (0, 0)), size, at(places, (p, 0, 0)), line, target, stride, size, assign)
 
         for r in range(count):
             row, shifted = scores[r, :frames], by_place[r, here - (first + r) - nearest * PANEL :]
@@ -93,26 +122,43 @@ def _attend_head(
             softmax(row)
         for column in range(head * size, (head + 1) * size, PANEL):
             values, target = at(qkv, (0, 2 * width + column)), at(out, (first, column))
-            times_panel(count, at(scores, (0, 0)), span, values, qkv.shape[1], target, width, frames, False)
+            times_panel(count, at(scores, (0, 0)), span, values, qkv.shape[1], target, width, frames, assign)
+
+
+@kernel()
+def _attention(member: Member, x: np.ndarray, layer: Layer, bounds: np.ndarray, s: Scratch) -> None:
+    heads = len(layer.places)
+    _norm_and_widen(member, x, layer.norms[1], layer.qkv, s)
+    while take(member, (len(bounds) - 1) * heads, np.int64(1)):
+        task = taken(member)
+        start, stop, head = bounds[task // heads], bounds[task // heads + 1], task % heads
+        _attend(s.wide[start:stop], head, layer.query_biases[head], layer.places[head], s.attended[start:stop])
+    project(member, s.attended, s.inputs, layer.attention_output, x, np.bool_(True))
+
+
+@kernel()
+def _layer(member: Member, x: np.ndarray, layer: Layer, bounds: np.ndarray, segments: np.ndarray, s: Scratch) -> None:
+    _feed_forward(member, x, layer.norms[0], layer.widen[0], layer.narrow[0], s)
+    _attention(member, x, layer, bounds, s)
+    _convolution(member, x, layer, segments, s)
+    _feed_forward(member, x, layer.norms[3], layer.widen[1], layer.narrow[1], s)
+    while take_row(member, len(x)):
+        r = taken(member)
+        layer_norm(x[r], layer.norms[4, 0], layer.norms[4, 1], EPSILON)
 
 
 @kernel(parallel=True)
-def relative_attention(
-    qkv: np.ndarray,
-    content_bias: np.ndarray,
-    place_bias: np.ndarray,
-    places: np.ndarray,
-    bounds: np.ndarray,
-    out: np.ndarray,
+def run_layer(
+    team: np.ndarray, x: np.ndarray, layer: Layer, bounds: np.ndarray, segments: np.ndarray, scratch: Scratch
 ) -> None:
-    """Transformer-XL attention. The head size is a multiple of PANEL.
+    """In place. `segments` numbers each row's segment. The head size and the inner width are multiples of PANEL."""
+    for number in numba.prange(assemble(team)):
+        join(team, np.int64(number))
+        _layer((team, np.int64(number)), x, layer, bounds, segments, scratch)
 
-    `places` holds, for each head, the projected position of every offset from query to key as panels, with
-    offset 0 in the middle. No segment may be longer than half of them.
-    """
-    for head in numba.prange(len(places)):
-        for segment in range(len(bounds) - 1):
-            start, stop = bounds[segment], bounds[segment + 1]
-            _attend_head(
-                qkv[start:stop], np.int64(head), content_bias[head], place_bias[head], places[head], out[start:stop]
-            )
+
+def scratch_for(team: np.ndarray, x: np.ndarray, layer: Layer) -> Scratch:
+    widest = PANEL * max(layer.widen.shape[1], len(layer.qkv))
+    wide, rows = (len(x), widest + MARGIN), (size_of(team), x.shape[1] + MARGIN)
+    inputs = room_for_inputs(len(x), widest)
+    return Scratch(inputs, aligned_zeros(wide), np.empty_like(x), aligned_zeros(rows))

@@ -1,74 +1,69 @@
-"""Matrix products against weights that were packed into panels at load."""
+"""Products of rows and a packed matrix."""
 
 import numba
 import numpy as np
 import torch
 
-from engines.kernels.target import LANES, PANEL, aligned_zeros, kernel
-from engines.kernels.tile import at, times_panel
+from engines.kernels import formats
+from engines.kernels.packing import FACTOR_BYTES, MARGIN, encode, lines_of, pack, room_for_inputs
+from engines.kernels.pointers import at
+from engines.kernels.target import PANEL, ROWS, kernel
+from engines.kernels.team import Member, assemble, join, new_team, size_of, take, take_row, taken
+from engines.kernels.tile import times_weights
 
-_BITS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
-
-# One block of the input stays in a core's L2 cache while the panels stream past it.
-BLOCK_ROWS, BLOCK_DEPTH = 144, 1024
+BLOCK_WORDS = 64 << 10  # of inputs, which stay in a core's L2 cache while the panels stream past them
+TASK_STEPS = 400_000  # rows times lines: about 0.1 ms
 
 
 @kernel()
-def padded(width: int) -> int:
-    return (width + PANEL - 1) // PANEL * PANEL
+def multiply(member: Member, inputs: np.ndarray, matrix: np.ndarray, y: np.ndarray, add: bool) -> None:
+    """A team's stage: y = (or +=) encoded inputs @ matrix, with its bias. `y` is at least as wide as the panels."""
+    (lines, line), rows, threads = lines_of(matrix), len(y), size_of(member[0])
+    stride, panels, skip = MARGIN + lines, len(matrix), FACTOR_BYTES // matrix.itemsize
+    tasks = threads * min(16, 1 + max(rows, ROWS) * lines * panels // (threads * TASK_STEPS))
+    tiles = (rows + ROWS - 1) // ROWS
+    blocks = min(tiles, 1 + rows * stride // BLOCK_WORDS)
+    while take(member, tasks, np.int64(1)):
+        task = taken(member)
+        for block in range(blocks):
+            first, end = tiles * block // blocks * ROWS, min(rows, tiles * (block + 1) // blocks * ROWS)
+            x = at(inputs, (first * stride + MARGIN,))
+            for p in range(panels * task // tasks, panels * (task + 1) // tasks):
+                panel, out = at(matrix, (p, skip)), at(y, (first, p * PANEL))
+                times_weights(end - first, x, stride, panel, line, out, y.shape[1], lines, add)
 
 
-def empty_panels(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-    """Room for weights of shape [..., outputs, inputs]."""
-    *stack, outputs, inputs = shape
-    return aligned_zeros((*stack, -(-outputs // PANEL), inputs, PANEL), _BITS[dtype])
-
-
-def pack(weight: torch.Tensor, panels: np.ndarray | None = None) -> np.ndarray:
-    """Lay [outputs, inputs] out as [panels, inputs, PANEL], in the weight's own precision."""
-    if panels is None:
-        panels = empty_panels(tuple(weight.shape), weight.dtype)
-    count, inputs, _ = panels.shape
-    halves = torch.nn.functional.pad(weight.detach(), (0, 0, 0, count * PANEL - len(weight)))
-    halves = halves.reshape(count, 2, LANES, inputs)
-    lines = halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
-    torch.from_numpy(panels).view(weight.dtype).view(lines.shape).copy_(lines)
-    return panels
+@kernel()
+def project(member: Member, x: np.ndarray, inputs: np.ndarray, matrix: np.ndarray, y: np.ndarray, add: bool) -> None:
+    """The same from plain rows, with `inputs` as scratch space."""
+    while take_row(member, len(x)):
+        r = taken(member)
+        encode(x[r], matrix, inputs, r)
+    multiply(member, inputs, matrix, y, add)
 
 
 @kernel(parallel=True)
-def _multiply_block(x: np.ndarray, panels: np.ndarray, y: np.ndarray, start: int, depth: int, add: bool) -> None:
-    for index in numba.prange(len(panels)):
-        p = np.int64(index)
-        panel, out = at(panels, (p, start, 0)), at(y, (0, p * PANEL))
-        times_panel(len(x), at(x, (0, start)), x.shape[1], panel, PANEL, out, y.shape[1], depth, add)
+def _project_together(team: np.ndarray, x: np.ndarray, inputs: np.ndarray, matrix: np.ndarray, y: np.ndarray) -> None:
+    for number in numba.prange(assemble(team)):
+        join(team, np.int64(number))
+        project((team, np.int64(number)), x, inputs, matrix, y, np.bool_(False))
 
 
-@kernel()
-def matmul(x: np.ndarray, panels: np.ndarray, y: np.ndarray, add: bool) -> None:
-    """y = (or +=) x @ weight.T on all cores. `y` is as wide as the panels; `x` may be wider than they are deep."""
-    depth = panels.shape[1]
-    blocks = (len(x) + BLOCK_ROWS - 1) // BLOCK_ROWS
-    step = depth if depth < 2 * BLOCK_DEPTH else BLOCK_DEPTH
-    for block in range(blocks):
-        rows = slice(len(x) * block // blocks, len(x) * (block + 1) // blocks)
-        for start in range(0, depth, step):
-            _multiply_block(x[rows], panels, y[rows], start, min(step, depth - start), add or start > 0)
+@kernel(allocates=True)
+def product(team: np.ndarray, x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """On all cores. It is as wide as the panels."""
+    y = np.empty((len(x), len(matrix) * PANEL), np.float32)
+    _project_together(team, x, room_for_inputs(len(x), x.shape[1]), matrix, y)
+    return y
 
 
 class Linear:
-    """A linear layer on float32 arrays."""
+    """A linear layer on float32 arrays. By default it keeps the weight's own precision."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
-        self.outputs = len(weight)
-        self._panels = pack(weight.flatten(1))
-        self._bias = None if bias is None else bias.detach().float().numpy().copy()
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, form: formats.Format | None = None):
+        self.outputs, self.inputs = weight.flatten(1).shape
+        self.matrix = pack(weight.flatten(1), bias, form or formats.exact(weight.dtype))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        assert x.shape[1] == self._panels.shape[1]
-        y = np.empty((len(x), len(self._panels) * PANEL), np.float32)
-        matmul(np.require(x, np.float32, ("C", "W")), self._panels, y, False)
-        y = y[:, : self.outputs]
-        if self._bias is not None:
-            y += self._bias
-        return y
+        assert x.shape[1] == self.inputs
+        return product(new_team(), np.require(x, np.float32, ("C", "W")), self.matrix)[:, : self.outputs]

@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba import float32, types
 from numba.extending import intrinsic
 
+from engines.kernels.pointers import F32, I32
 from engines.kernels.target import kernel
-from engines.kernels.tile import F32, I32
 
 ANY_ORDER = {"reassoc", "nsz"}
 ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
@@ -83,47 +83,47 @@ def softmax(row: np.ndarray) -> None:
 
 
 @kernel()
-def rms_norm(row: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
-    """Of the first `len(weight)` numbers of one row."""
+def copy(row: np.ndarray, out: np.ndarray) -> None:
+    """Into the start of `out`. Assigning to a slice does the same, and takes seconds to compile."""
+    for i in range(len(row)):
+        out[i] = row[i]
+
+
+@kernel()
+def rms_norm(row: np.ndarray, weight: np.ndarray, epsilon: float) -> None:
+    """In place, of the first `len(weight)` numbers."""
     scale = float32(1 / np.sqrt(_sum_of_squares(row[: len(weight)]) / len(weight) + epsilon))
     for i in range(len(weight)):
-        out[i] = row[i] * scale * weight[i]
+        row[i] = row[i] * scale * weight[i]
 
 
 @kernel()
-def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float) -> np.ndarray:
-    y = np.empty_like(x)
-    for r in range(len(x)):
-        row, out = x[r], y[r]
-        mean = _sum(row) / float32(len(row))
-        for i in range(len(row)):
-            out[i] = row[i] - mean
-        scale = float32(1 / np.sqrt(_sum_of_squares(out) / len(row) + epsilon))
-        for i in range(len(row)):
-            out[i] = out[i] * scale * weight[i] + bias[i]
-    return y
-
-
-@kernel()
-def silu(x: np.ndarray) -> np.ndarray:
+def layer_norm(row: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float) -> None:
     """In place."""
-    flat = x.reshape(-1)
-    for i in range(len(flat)):
-        flat[i] *= sigmoid(flat[i])
-    return x
+    mean = _sum(row) / float32(len(row))
+    for i in range(len(row)):
+        row[i] -= mean
+    scale = float32(1 / np.sqrt(_sum_of_squares(row) / len(row) + epsilon))
+    for i in range(len(row)):
+        row[i] = row[i] * scale * weight[i] + bias[i]
+
+
+@kernel()
+def silu(row: np.ndarray) -> None:
+    """In place."""
+    for i in range(len(row)):
+        row[i] *= sigmoid(row[i])
 
 
 @kernel()
 def lstm_cell(gates: np.ndarray, cell: np.ndarray, hidden: np.ndarray) -> None:
-    """Update rows of state in place, from their gates in torch's order: input, forget, candidate, output."""
-    size = cell.shape[1]
-    for r in range(len(gates)):
-        enter, forget, candidate, leave = gates[r, :size], gates[r, size:], gates[r, 2 * size :], gates[r, 3 * size :]
-        c, h = cell[r], hidden[r]
-        for i in range(size):
-            c[i] = sigmoid(forget[i]) * c[i] + sigmoid(enter[i]) * _tanh(candidate[i])
-        for i in range(size):
-            h[i] = sigmoid(leave[i]) * _tanh(c[i])
+    """Update a state in place, from its gates in torch's order: input, forget, candidate, output."""
+    size = len(cell)
+    enter, forget, candidate, leave = gates[:size], gates[size:], gates[2 * size :], gates[3 * size :]
+    for i in range(size):
+        cell[i] = sigmoid(forget[i]) * cell[i] + sigmoid(enter[i]) * _tanh(candidate[i])
+    for i in range(size):
+        hidden[i] = sigmoid(leave[i]) * _tanh(cell[i])
 
 
 @kernel(forceinline=True)

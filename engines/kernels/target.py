@@ -13,12 +13,13 @@ import numpy as np
 from numba.core.codegen import get_host_cpu_features
 
 _flags = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-_features = {flag[1:] for flag in _flags.split(",") if flag.startswith("+")}
+FEATURES = {flag[1:] for flag in _flags.split(",") if flag.startswith("+")}
 
-SUPPORTED = {"avx2", "fma", "f16c"} <= _features or platform.machine().lower() in ("aarch64", "arm64")
+ARM = platform.machine().lower() in ("aarch64", "arm64")
+SUPPORTED = ARM or {"avx2", "fma", "f16c"} <= FEATURES
 
 # A tile's 2 x ROWS vectors of sums must stay in registers. On NEON a vector of 8 takes two of its 32.
-LANES, ROWS = (16, 12) if "avx512f" in _features else (8, 6)
+LANES, ROWS = (16, 12) if {"avx512f", "avx512bw"} <= FEATURES else (8, 6)
 PANEL = 2 * LANES
 
 
@@ -37,14 +38,18 @@ with ThreadPoolExecutor(1) as _spare:
     _spare.submit(numba.get_num_threads).result()
 
 
-def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Compile a function on first use, keep it on disk, and run it without the GIL."""
+def kernel(allocates: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function on first use, keep it on disk, and run it without the GIL.
+
+    Unless it allocates, it counts no references: threads would fight over the counts of the arrays that they share.
+    """
+    # What is not stated, a kernel inherits from whichever caller compiles it first.
+    options = {"fastmath": False, "_nrt": allocates or "parallel" in options, "no_cfunc_wrapper": True} | options
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
         try:
-            # Unless it is stated, a kernel inherits `fastmath` from whichever caller compiles it first.
-            return numba.njit(cache=True, nogil=True, error_model="numpy", **{"fastmath": False, **options})(function)
+            return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
         finally:
             numba.config.CACHE_DIR = shared
 

@@ -16,7 +16,7 @@ from engines.speech.stream import Clip, Stream
 from engines.speech.types import RATE, Audio, SpeechInput, SpeechRequest
 from engines.types import Load, report
 
-STREAMS_PER_READ = 32
+FRAMES_PER_READ = 2048  # of the detector's: a slice's worth, and enough for 600 live streams
 READS_PER_PASS = 16  # so that hours of silence cannot keep a segment waiting
 PARTIALS_SHARE = 0.5  # of the device's time at most: under load they thin out
 
@@ -165,9 +165,11 @@ class SpeechEngine:
 
     def _read(self, lane: Lane) -> None:
         frames: dict[Stream, np.ndarray] = {}
-        for stream in [lane.next_stream() for _ in range(min(len(lane.streams), STREAMS_PER_READ))]:
-            with self._containing(stream):
+        room = FRAMES_PER_READ
+        while lane.streams and room > 0:
+            with self._containing(stream := lane.next_stream()):
                 frames[stream] = stream.read()
+                room -= max(1, len(frames[stream]))
         scores: dict[Stream, Scored] = {}
         if due := [stream for stream in frames if len(frames[stream])]:
             with self._containing(*due):

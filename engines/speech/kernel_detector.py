@@ -6,7 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from engines.kernels.linear import Linear, pack
+from engines.kernels.linear import Linear
+from engines.kernels.packing import as_panels
 from engines.kernels.recurrent import lstm_scan
 from engines.speech.detector import BINS, CONTEXT, FRAME, HOP, STRIDES, Scored, read_weights
 
@@ -28,10 +29,8 @@ class KernelDetector:
                 Linear(response.flatten(1).T, weights[f"{name}.bias"].repeat_interleave(shape[1]))
             )
         bias = weights["lstm_cell.bias_ih"] + weights["lstm_cell.bias_hh"]
-        self._gates, self._recurrent = (
-            Linear(weights["lstm_cell.weight_ih"], bias),
-            pack(weights["lstm_cell.weight_hh"]),
-        )
+        self._gates = Linear(weights["lstm_cell.weight_ih"], bias)
+        self._recurrent = as_panels(weights["lstm_cell.weight_hh"])
         self._output = Linear(weights["final_conv.weight"], weights["final_conv.bias"])
 
     def score(self, frames: list[np.ndarray], states: list[np.ndarray]) -> list[Scored]:

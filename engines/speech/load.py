@@ -12,6 +12,7 @@ from engines import sources
 from engines.compute import ComputeThread, finish
 from engines.devices import half_precision
 from engines.interface import Emit
+from engines.kernels import kernel_path
 from engines.speech import mel
 from engines.speech.detector import CONTEXT, FRAME, Detector, TorchDetector, fresh_state
 from engines.speech.engine import SpeechEngine
@@ -31,7 +32,8 @@ logger = logging.getLogger("parley")
 def load_speech_engine(
     spec: SpeechModelSpec, folder: Path, device: torch.device, use_kernels: bool, compute: ComputeThread, emit: Emit
 ) -> SpeechEngine:
-    recogniser, detector = load_recogniser(folder, device, use_kernels), load_detector(use_kernels)
+    recogniser = load_recogniser(folder, device, use_kernels, int8=spec.quantization != "none")
+    detector = load_detector(use_kernels)
     recogniser.languages = frozenset(spec.languages or recogniser.languages)
     if spec.language and spec.language not in recogniser.languages:
         raise SetupError(f"its `language` should be one of {', '.join(sorted(recogniser.languages))}")
@@ -59,14 +61,15 @@ def load_detector(use_kernels: bool) -> Detector:
     return KernelDetector()
 
 
-def load_recogniser(folder: Path, device: torch.device, use_kernels: bool) -> Recogniser:
+def load_recogniser(folder: Path, device: torch.device, use_kernels: bool, int8: bool = False) -> Recogniser:
+    """`int8` counts only on the kernels."""
     config = transformers.AutoConfig.from_pretrained(folder)
     load = {"wav2vec2": _load_wav2vec2, "whisper": _load_whisper}.get(config.model_type, _load_parakeet)
-    return load(folder, config, device, use_kernels and device.type == "cpu")
+    return load(folder, config, device, use_kernels and device.type == "cpu", int8)
 
 
 def _load_wav2vec2(
-    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool
+    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool, int8: bool
 ) -> Recogniser:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
     if "Wav2Vec2ForCTC" not in (config.architectures or ()) or config.add_adapter or extractor.sampling_rate != RATE:
@@ -75,11 +78,11 @@ def _load_wav2vec2(
     model = transformers.AutoModelForCTC.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     speller = Speller.load(folder, config.vocab_size, math.prod(config.conv_stride))
     recogniser = Wav2Vec2(model.requires_grad_(False).to(device), speller, extractor.do_normalize)
-    return _on_kernels(recogniser, model) if use_kernels else recogniser
+    return _on_kernels(recogniser, model, int8) if use_kernels else recogniser
 
 
 def _load_whisper(
-    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool
+    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool, int8: bool
 ) -> Recogniser:
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype)
@@ -91,19 +94,19 @@ def _load_whisper(
         transformers.AutoTokenizer.from_pretrained(folder),
         Speller.load(folder, config.vocab_size, WHISPER_FRAME),
     )
-    return _on_kernels(recogniser, model) if use_kernels else recogniser
+    return _on_kernels(recogniser, model, int8) if use_kernels else recogniser
 
 
-def _on_kernels(recogniser: Recogniser, model: torch.nn.Module) -> Recogniser:
+def _on_kernels(recogniser: Recogniser, model: torch.nn.Module, int8: bool) -> Recogniser:
     from engines.speech.kernel_recognisers import move_linears_to_kernels
 
-    move_linears_to_kernels(model)
-    recogniser.path = "kernels"
+    move_linears_to_kernels(model, int8)
+    recogniser.path = kernel_path(int8)
     return recogniser
 
 
 def _load_parakeet(
-    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool
+    folder: Path, config: transformers.PreTrainedConfig, device: torch.device, use_kernels: bool, int8: bool
 ) -> Recogniser:
     mel.check_features(folder)
     speller = Speller.load(folder, config.vocab_size, mel.HOP * config.encoder_config.subsampling_factor)
@@ -112,7 +115,7 @@ def _load_parakeet(
         from engines.speech.kernel_recognisers import KernelParakeet
 
         if not (reason := why_unsupported(config.encoder_config)):
-            return KernelParakeet(Weights.open(folder), config, speller)
+            return KernelParakeet(Weights.open(folder), config, speller, int8)
         logger.info("The model runs on plain torch: %s", reason)
     auto = transformers.AutoModelForCTC if config.model_type == "parakeet_ctc" else transformers.AutoModelForTDT
     model = auto.from_pretrained(folder, dtype=torch.float32 if device.type == "cpu" else half_precision(config.dtype))

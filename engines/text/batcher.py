@@ -13,6 +13,7 @@ from engines.text.base import Ledger
 from engines.text.beams import BeamSearch
 from engines.text.blocks import BLOCK_TOKENS
 from engines.text.choice import Choice
+from engines.text.pace import Pace
 from engines.text.plan import Plan
 from engines.text.scheduler import Chunk, Group, Scheduler, Sequence
 from engines.types import report
@@ -35,13 +36,14 @@ class Job:
 
 
 class Batcher:
-    def __init__(self, model: Model, scheduler: Scheduler[Job], emit: Emit) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler[Job], emit: Emit, pace: Pace | None = None) -> None:
         self.model, self.scheduler = model, scheduler
         self.inbox: deque[tuple[str, Plan | None]] = deque()  # None cancels
         self._emit = emit
         self._jobs: dict[str, Job] = {}
         self._events: list[tuple[str, Event]] = []
         self._step: Pass[None] | None = None
+        self._pace = pace or Pace()
 
     def poll(self) -> Urgency:
         return Urgency.PATIENT if self._step or self.inbox or not self.scheduler.idle else Urgency.IDLE
@@ -49,7 +51,8 @@ class Batcher:
     def advance(self) -> None:
         self._step = self._step or self._run_step()
         try:
-            next(self._step)
+            with self._pace.timing():
+                next(self._step)
         except StopIteration:
             self._step = None
             if self._events:
@@ -58,7 +61,8 @@ class Batcher:
 
     def _run_step(self) -> Pass[None]:
         self._read_inbox()
-        chunks = self.scheduler.schedule()
+        chunks = self.scheduler.schedule(self._pace.next_step(self.scheduler.batch))
+        self._pace.scheduled(sum(len(chunk.tokens) for chunk in chunks))
         work: dict[Job, list[Chunk[Job]]] = {}
         for chunk in chunks:
             chunk.group.owner.ledger.scheduled()

@@ -7,9 +7,12 @@ import torch
 import transformers
 
 from engines.compute import Pass
-from engines.kernels import decoder
-from engines.kernels.linear import Linear, empty_panels, pack, padded
+from engines.kernels import decoder, formats, kernel_path
+from engines.kernels.linear import Linear
+from engines.kernels.packing import empty_matrices, pack, padded
+from engines.kernels.rowwise import rms_norm
 from engines.kernels.target import aligned_zeros
+from engines.kernels.team import new_team
 from engines.text.blocks import BLOCK_TOKENS
 from engines.text.scheduler import Chunk
 
@@ -28,20 +31,21 @@ def why_unsupported(config: transformers.PreTrainedConfig) -> str | None:
     return None
 
 
-def _vectors(rows: list[list[torch.Tensor | None]]) -> np.ndarray:
-    """One row per layer, joined from its parts; empty where the model has none."""
-    joined = [torch.cat([torch.empty(0), *(part.float() for part in row if part is not None)]) for row in rows]
-    return torch.stack(joined).detach().numpy()
+def _norms(layers: torch.nn.ModuleList, name: str) -> np.ndarray:
+    """One row for each layer, which is empty if the model has no such norm."""
+    rows = [dict(layer.named_parameters()).get(f"{name}.weight", torch.empty(0)) for layer in layers]
+    return torch.stack(rows).detach().float().numpy()
 
 
-def _projection(layers: torch.nn.ModuleList, *names: str) -> tuple[np.ndarray, np.ndarray]:
-    """The named linear layers as one, for every layer: panels and biases."""
+def _matrices(layers: torch.nn.ModuleList, form: formats.Format, *names: str) -> np.ndarray:
+    """The named linear layers as one, for every layer."""
     parts: list[list[Any]] = [[layer.get_submodule(name) for name in names] for layer in layers]
-    outputs, first = sum(len(part.weight) for part in parts[0]), parts[0][0].weight
-    panels = empty_panels((len(layers), outputs, first.shape[1]), first.dtype)
-    for linears, target in zip(parts, panels, strict=True):
-        pack(torch.cat([linear.weight for linear in linears]), target)
-    return panels, _vectors([[linear.bias for linear in linears] for linears in parts])
+    outputs = sum(part.out_features for part in parts[0])
+    matrices = empty_matrices((len(layers),), outputs, parts[0][0].in_features, form)
+    for linears, matrix in zip(parts, matrices, strict=True):
+        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+        pack(torch.cat([linear.weight for linear in linears]), bias, form, matrix)
+    return matrices
 
 
 def _windows(config: transformers.PreTrainedConfig, context_length: int) -> np.ndarray:
@@ -51,38 +55,37 @@ def _windows(config: transformers.PreTrainedConfig, context_length: int) -> np.n
 
 
 class KernelModel:
-    path = "kernels"
-
-    def __init__(self, model: transformers.PreTrainedModel, context_length: int) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, context_length: int, int8: bool = False) -> None:
         config, body = model.config, model.model
         layers, attention = body.layers, body.layers[0].self_attn
-
-        def norms(name: str) -> np.ndarray:
-            return _vectors([[dict(layer.named_parameters()).get(f"{name}.weight")] for layer in layers])
+        # Inputs keep 16 bits: a decoder's have outliers that 8 cannot hold.
+        form = formats.INT8_PAIRS if int8 else formats.exact(model.dtype)
+        self.path = kernel_path(int8)
 
         cos, sin = (
             table[0, :, : attention.head_dim // 2].contiguous().numpy()
             for table in body.rotary_emb(torch.empty(0), torch.arange(context_length)[None])
         )
         self._layers = decoder.Layers(
-            norms("input_layernorm"),
-            *_projection(layers, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            norms("self_attn.q_norm"),
-            norms("self_attn.k_norm"),
-            *_projection(layers, "self_attn.o_proj"),
-            norms("post_attention_layernorm"),
-            *_projection(layers, "mlp.gate_proj", "mlp.up_proj"),
-            *_projection(layers, "mlp.down_proj"),
+            _norms(layers, "input_layernorm"),
+            _matrices(layers, form, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            _norms(layers, "self_attn.q_norm"),
+            _norms(layers, "self_attn.k_norm"),
+            _matrices(layers, form, "self_attn.o_proj"),
+            _norms(layers, "post_attention_layernorm"),
+            _matrices(layers, form, "mlp.gate_proj", "mlp.up_proj"),
+            _matrices(layers, form, "mlp.down_proj"),
             _windows(config, context_length),
             cos,
             sin,
             config.num_attention_heads,
+            config.intermediate_size,
             float(attention.scaling),
             float(config.rms_norm_eps),
         )
         self._embeddings = body.embed_tokens.weight.detach().clone()  # a copy, so that the checkpoint can be unmapped
-        self._final_norm = _vectors([[body.norm.weight]])[0]
-        self._head = Linear(model.lm_head.weight)
+        self._final_norm = body.norm.weight.detach().float().clone().numpy()
+        self._head = Linear(model.lm_head.weight, form=form)
         self._layer_size = sum(parameter.numel() for parameter in layers[0].parameters())
 
         heads, size = (len(layers), config.num_key_value_heads), attention.head_dim
@@ -100,7 +103,7 @@ class KernelModel:
     def forward(self, chunks: list[Chunk]) -> Pass[np.ndarray]:
         tokens = [token for chunk in chunks for token in chunk.tokens]
         width = len(self._final_norm)
-        hidden = np.zeros((len(tokens), padded(width)), np.float32)
+        hidden = aligned_zeros((len(tokens), padded(width)))
         hidden[:, :width] = self._embeddings[tokens].float().numpy()
         rows, wanted = _lay_out(chunks)
 
@@ -111,8 +114,10 @@ class KernelModel:
         for first in range(0, count, stride):
             if first:
                 yield
-            decoder.run_layers(hidden, self._layers, first, min(first + stride, count), self._cache, rows)
-        return self._head(decoder.final_norm(hidden[wanted], self._final_norm, self._layers.epsilon))
+            decoder.run_layers(new_team(), hidden, self._layers, first, min(first + stride, count), self._cache, rows)
+        for row in (last := hidden[wanted, :width]):
+            rms_norm(row, self._final_norm, self._layers.epsilon)
+        return self._head(last)
 
 
 def _lay_out(chunks: list[Chunk]) -> tuple[decoder.Rows, list[int]]:

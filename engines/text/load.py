@@ -34,7 +34,7 @@ def load_text_engine(
 ) -> BuiltinEngine:
     config = transformers.AutoConfig.from_pretrained(folder)
     context_length = context_length_of(spec, config.get_text_config())
-    model = load_model(folder, device, use_kernels, context_length)
+    model = load_model(folder, device, use_kernels, context_length, int8=spec.quantization == "int8")
 
     blocks = _cache_bytes(spec, device) // model.block_bytes
     if blocks < blocks_for(spec.context_length or 1):
@@ -54,7 +54,7 @@ def load_text_engine(
 
 
 def load_model(
-    folder: Path, device: torch.device, use_kernels: bool, context_length: int
+    folder: Path, device: torch.device, use_kernels: bool, context_length: int, int8: bool = False
 ) -> "KernelModel | TorchModel":
     config = transformers.AutoConfig.from_pretrained(folder)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -66,7 +66,7 @@ def load_model(
         from engines.text.kernel_model import KernelModel, why_unsupported
 
         if not (reason := why_unsupported(config)):
-            return KernelModel(load(folder, dtype="auto"), context_length)
+            return KernelModel(load(folder, dtype="auto"), context_length, int8)
         logger.info("The model runs on plain torch: %s", reason)
     return TorchModel(load(folder, dtype=torch.float32))
 

@@ -98,9 +98,9 @@ class Scheduler(Generic[Owner]):
         (self._running if group in self._running else self._waiting).remove(group)
         self._release(group)
 
-    def schedule(self) -> list[Chunk[Owner]]:
+    def schedule(self, most_tokens: int) -> list[Chunk[Owner]]:
         chunks: list[Chunk[Owner]] = []
-        budget, index, preemptions = self._step_tokens, 0, self.preemptions
+        budget, index, preemptions = min(most_tokens, self._step_tokens), 0, self.preemptions
         self._make_way()
         while budget and (index < len(self._running) or (preemptions == self.preemptions and self._admit())):
             planned = self._plan(self._running[index], budget)

@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engines.kernels import conformer, rowwise
-from engines.kernels.linear import Linear
+from engines.kernels import formats, rowwise, subsampling, transducer
+from engines.kernels.linear import Linear, product
+from engines.kernels.packing import pack
+from engines.kernels.team import MEMBERS
 
 
 @pytest.fixture(autouse=True)
@@ -14,15 +16,48 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def rounded(rows, most):
+    """To whole multiples of a scale for each row."""
+    scales = rows.abs().amax(1, keepdim=True) / most
+    return (rows / scales).round() * scales
+
+
+# What each format makes of the weights, and of the inputs.
+ROUNDING = {
+    "FLOAT32": lambda weight, x: (weight, x),
+    "FLOAT16": lambda weight, x: (weight.half(), x),
+    "BFLOAT16": lambda weight, x: (weight.bfloat16(), x),
+    "BFLOAT16_PAIRS": lambda weight, x: (weight.bfloat16(), x.bfloat16()),
+    "INT8_PAIRS": lambda weight, x: (rounded(weight, 127), rounded(x, min(32767, (2**31 - 1) // (127 * x.shape[1])))),
+    "INT8_QUADS": lambda weight, x: (rounded(weight, 127), rounded(x, 127)),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDING)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 33), (64, 2500)])
-def test_linear_is_exact_for_its_weights_and_the_same_in_any_batch(dtype, outputs, inputs):
-    weight, bias, x = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs), torch.randn(300, inputs)
-    linear = Linear(weight, bias)
-    whole = linear(x.numpy())
-    np.testing.assert_allclose(whole, x.double() @ weight.double().T + bias, atol=5e-4)
+def test_linear_is_exact_for_its_format_and_the_same_in_any_batch(name, outputs, inputs):
+    weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(300, inputs)
+    weight, x = ROUNDING[name](weight, x) if name.startswith("INT8") else (weight, x)  # so that no value is a tie
+    linear = Linear(weight, bias, getattr(formats, name))
+    whole, (stored, taken) = linear(x.numpy()), ROUNDING[name](weight, x)
+    np.testing.assert_allclose(whole, taken.double() @ stored.double().T + bias, atol=5e-4)
     for rows in range(1, 27):
         assert np.array_equal(linear(x[rows : 2 * rows].numpy()), whole[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("form", [formats.INT8_PAIRS, formats.INT8_QUADS])
+def test_integer_sums_never_overflow_and_a_bad_row_stays_visible_and_alone(form):
+    x = np.ones((4, 30000), np.float32)
+    x[1], x[2, 7], x[3, 7] = 0, np.nan, np.inf
+    y = Linear(torch.ones(1, 30000), form=form)(x)[:, 0]
+    assert y[:2] == pytest.approx([30000, 0]) and not np.isfinite(y[2:]).any()
+
+
+@pytest.mark.parametrize("members", [1, 3, 7])
+def test_a_team_of_any_size_gives_the_same_bits(members):
+    weight, x = torch.randn(500, 300), torch.randn(100, 300).numpy()
+    y = product(np.zeros((MEMBERS + members, 16), np.int64), x, pack(weight, None, formats.FLOAT32))
+    assert np.array_equal(y[:, :500], Linear(weight)(x))
 
 
 def test_exp_is_close_over_its_whole_range_and_keeps_nan():
@@ -33,40 +68,45 @@ def test_exp_is_close_over_its_whole_range_and_keeps_nan():
 
 @pytest.mark.parametrize("width", [1, 7, 100, 1024])
 def test_rowwise_kernels(width):
-    x, weight, bias = 5 * torch.randn(3, width), torch.randn(width), torch.randn(width)
+    x, weight, bias = 5 * torch.randn(width), torch.randn(width), torch.randn(width)
     close = {"atol": 1e-5, "rtol": 1e-5}
-    np.testing.assert_allclose(rowwise.silu(x.numpy().copy()), F.silu(x), **close)
-    normed = rowwise.layer_norm(x.numpy(), weight.numpy(), bias.numpy(), 1e-5)
+
+    def changed(kernel, *arguments):
+        kernel(row := x.numpy().copy(), *arguments)
+        return row
+
+    np.testing.assert_allclose(changed(rowwise.silu), F.silu(x), **close)
+    normed = changed(rowwise.layer_norm, weight.numpy(), bias.numpy(), 1e-5)
     np.testing.assert_allclose(normed, F.layer_norm(x, (width,), weight, bias), atol=1e-4)
-    row = x[0].numpy().copy()
-    rowwise.rms_norm(row, weight.numpy(), 1e-6, row)
-    np.testing.assert_allclose(row, F.rms_norm(x[0], (width,), weight, 1e-6), **close)
-    row = 30 * x[1].numpy()
-    rowwise.softmax(row)
-    np.testing.assert_allclose(row, (30 * x[1]).softmax(0), **close)
+    normed = changed(rowwise.rms_norm, weight.numpy(), 1e-6)
+    np.testing.assert_allclose(normed, F.rms_norm(x, (width,), weight, 1e-6), **close)
+    x *= 30
+    np.testing.assert_allclose(changed(rowwise.softmax), x.softmax(0), **close)
+
+
+def test_two_likeliest():
+    logits = 4 * torch.randn(1000)
+    logits[::3] = -torch.inf
+    logprobs, tokens = logits.log_softmax(0).topk(2)
+    assert transducer.two_likeliest(logits.numpy()) == pytest.approx((*tokens.tolist(), *logprobs.tolist()), abs=1e-5)
 
 
 def test_lstm_cell():
-    plain, x, hidden, cell = torch.nn.LSTMCell(5, 20).requires_grad_(False), torch.randn(3, 5), *torch.randn(2, 3, 20)
+    plain, x, hidden, cell = torch.nn.LSTMCell(5, 20).requires_grad_(False), torch.randn(5), *torch.randn(2, 20)
     gates = F.linear(x, plain.weight_ih, plain.bias_ih) + F.linear(hidden, plain.weight_hh, plain.bias_hh)
     expected = plain(x, (hidden, cell))
     rowwise.lstm_cell(gates.numpy(), cell.numpy(), hidden.numpy())
     np.testing.assert_allclose(torch.stack([hidden, cell]), torch.stack(expected), atol=1e-6)
 
 
-@pytest.mark.parametrize("inputs", [1, 8])
-@pytest.mark.parametrize("times", [1, 6, 7])
-def test_halve(inputs, times):
-    x, weight, bias = torch.randn(inputs, times, 10), torch.randn(8, 1, 3, 3), torch.randn(8)
-    arrays = (part.contiguous().numpy() for part in (x.permute(1, 2, 0), weight[:, 0].permute(1, 2, 0), bias))
-    expected = F.conv2d(x, weight, bias, stride=2, padding=1, groups=inputs).permute(1, 2, 0)
-    np.testing.assert_allclose(conformer.halve(*arrays), expected, atol=1e-5)
-
-
-def test_gated_convolution_stays_inside_each_segment():
-    x, weight, bias = torch.randn(20, 32), torch.randn(16, 1, 9), torch.randn(16)
-    expected = [F.conv1d(F.glu(part).T, weight, bias, padding=4, groups=16).T for part in x.split([1, 12, 7])]
-    taps, bounds = weight[:, 0].T.contiguous().numpy(), np.array([0, 1, 13, 20])
-    np.testing.assert_allclose(
-        conformer.gated_convolution(x.numpy(), taps, bias.numpy(), bounds), torch.cat(expected), atol=1e-5
+@pytest.mark.parametrize("times", [1, 6, 7, 8, 9])
+def test_subsampling(times):
+    x, (first, second), biases = torch.randn(1, times, 10), torch.randn(2, 8, 1, 3, 3), torch.randn(2, 8)
+    between = F.conv2d(x, first, biases[0], stride=2, padding=1).relu()
+    expected = F.conv2d(between, second, biases[1], stride=2, padding=1, groups=8).permute(1, 2, 0)
+    x, between, first, second = (
+        part.permute(1, 2, 0).contiguous().numpy() for part in (x, between, first[:, 0], second[:, 0])
     )
+    np.testing.assert_allclose(subsampling.halve(between, second, biases[1].numpy()), expected, atol=1e-4)
+    quartered = subsampling.quarter(x, first, biases[0].numpy(), second, biases[1].numpy())
+    np.testing.assert_allclose(quartered, expected, atol=1e-4)

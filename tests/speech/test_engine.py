@@ -125,7 +125,9 @@ def test_finals_do_not_depend_on_frames_pace_or_neighbours(rig, seed):
     assert not rig.engine._streams
 
 
-@pytest.mark.parametrize(("rate", "pause", "context"), [(16000, 500, 10), (16000, 20000, 0), (11025, 0, 3), (44100, 500, 0)])
+@pytest.mark.parametrize(
+    ("rate", "pause", "context"), [(16000, 500, 10), (16000, 20000, 0), (11025, 0, 3), (44100, 500, 0)]
+)
 def test_a_stream_goes_on_from_any_checkpoint_as_it_would_have(rig, rate, pause, context):
     rig.recogniser.context_seconds = context
     said = np.frombuffer(HARBOUR * 3 + bytes(1_500_000) + TRAIN, np.int16)

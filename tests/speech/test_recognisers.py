@@ -52,6 +52,12 @@ def test_both_paths_equal_transformers(source):
     for ours, theirs in zip(itertools.chain(*fast), itertools.chain(*slow), strict=True):
         assert (ours.start, ours.confidence) == pytest.approx((theirs.start, theirs.confidence), abs=0.09)
 
+    del kernels
+    int8 = load_recogniser(folder(source), CPU, use_kernels=True, int8=True)
+    fastest = hear(int8, AUDIO)
+    assert int8.path == "kernels-int8" and word_error_rate(expected, texts(fastest)) < 2
+    assert [hear(int8, [clip])[0] for clip in AUDIO[:2]] == fastest[:2]
+
 
 def test_features_equal_transformers_alone_and_padded():
     extractor = transformers.ParakeetFeatureExtractor(feature_size=128)

@@ -79,6 +79,16 @@ def test_kernels_equal_transformers_and_repeat_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ON_KERNELS)
+def test_int8_is_close_to_the_floats_and_repeats_bit_for_bit(name, tmp_path):
+    _, sequences, exact = check(tiny.save_decoder(tmp_path, **ON_KERNELS[name]), True, "kernels")
+    model = load_model(tmp_path, CPU, True, context_length=512, int8=True)
+    model.allocate(40)
+    first, again, exact = map(np.concatenate, (*(logits_in_pieces(model, sequences, seed) for seed in (1, 2)), exact))
+    assert np.array_equal(first, again)
+    assert 0 < (first - exact).std() < 0.1 * exact.std()
+
+
+@pytest.mark.parametrize("name", ON_KERNELS)
 def test_torch_equals_transformers(name, tmp_path):
     model, sequences, results = check(tiny.save_decoder(tmp_path, **ON_KERNELS[name]), False, "torch")
     for keys, values in model._cache.values():

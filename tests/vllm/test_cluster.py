@@ -56,8 +56,8 @@ def test_each_worker_has_its_own_devices_and_its_pools_models(cluster):
     workers = sorted(cluster.status()["workers"], key=lambda worker: worker["pool"])
     assert [(worker["pool"], worker["models"], len(worker["gpus"])) for worker in workers] == [
         ("default", {"small": "kernels"}, 1),
-        ("speech", {"asr": "kernels"}, 1),
-        ("speech", {"asr": "kernels"}, 1),
+        ("speech", {"asr": "kernels-int8"}, 1),
+        ("speech", {"asr": "kernels-int8"}, 1),
         ("wide", {"llm": "vllm"}, 2),
     ]
     assert len({(worker["node"], gpu) for worker in workers for gpu in worker["gpus"]}) == 5

@@ -19,7 +19,7 @@ async def test_speech_goes_on_while_vllm_dies_and_comes_back():
     expected = reference(SMOL)[1].decode(reference_greedy(SMOL, PROMPTS[0], 16))
     with served(config) as server:
         (worker,) = server.status()["workers"]
-        assert worker["models"] == {"asr": "kernels", "llm": "vllm"}
+        assert worker["models"] == {"asr": "kernels-int8", "llm": "vllm"}
         frames = [*CLIPS["harbour"].frames(), END]
         async with text.client(server.url) as http:
             reply, calm = await asyncio.gather(generate(http, PROMPTS[0]), stream(server.url, frames, every=0.1))

@@ -1,0 +1,59 @@
+"""A FastConformer's first layers: depthwise 3 x 3 convolutions of stride 2, over [time, band, channel]."""
+
+import numba
+import numpy as np
+
+from engines.kernels.rowwise import copy
+from engines.kernels.target import kernel
+
+Convolution = tuple[np.ndarray, np.ndarray]  # weights as [3, 3, channel], and biases
+
+
+@kernel()
+def _halve_frame(x: np.ndarray, centre: int, weight: np.ndarray, bias: np.ndarray, frame: np.ndarray) -> None:
+    """The output around `x[centre]`. One channel in serves all of them."""
+    times, bands, inputs = x.shape
+    for band in range(len(frame)):
+        out = frame[band]
+        copy(bias, out)
+        for i in range(max(0, centre - 1), min(times, centre + 2)):
+            for j in range(max(0, 2 * band - 1), min(bands, 2 * band + 2)):
+                source, taps = x[i, j], weight[i - centre + 1, j - 2 * band + 1]
+                if inputs == 1:
+                    value = source[0]
+                    for c in range(len(out)):
+                        out[c] += value * taps[c]
+                else:
+                    for c in range(len(out)):
+                        out[c] += source[c] * taps[c]
+
+
+@kernel(allocates=True)
+def _quarter_frame(
+    x: np.ndarray, t: int, weight: np.ndarray, bias: np.ndarray, weight2: np.ndarray, bias2: np.ndarray, out: np.ndarray
+) -> None:
+    first, end = max(0, 2 * t - 1), min((len(x) + 1) // 2, 2 * t + 2)
+    between = np.empty((end - first, (x.shape[1] + 1) // 2, len(bias)), np.float32)
+    for i in range(first, end):
+        _halve_frame(x, 2 * i, weight, bias, between[i - first])
+    flat = between.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] = np.float32(0) if flat[i] < 0 else flat[i]
+    _halve_frame(between, 2 * t - first, weight2, bias2, out)
+
+
+@kernel(allocates=True)
+def halve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    y = np.empty(((len(x) + 1) // 2, (x.shape[1] + 1) // 2, len(bias)), np.float32)
+    for t in range(len(y)):
+        _halve_frame(x, 2 * t, weight, bias, y[t])
+    return y
+
+
+@kernel(parallel=True)
+def quarter(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, weight2: np.ndarray, bias2: np.ndarray) -> np.ndarray:
+    """Two of them, with a ReLU between. What lies there is 3 MB a second, so it is made anew for each frame."""
+    y = np.empty(((len(x) + 3) // 4, (x.shape[1] + 3) // 4, len(bias)), np.float32)
+    for t in numba.prange(len(y)):
+        _quarter_frame(x, np.int64(t), weight, bias, weight2, bias2, y[t])
+    return y
