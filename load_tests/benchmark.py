@@ -10,7 +10,7 @@ from pathlib import Path
 
 import transformers
 
-from load_tests.peers import TransformersParakeet, TransformersText
+from load_tests.peers.plain import TransformersParakeet, TransformersText
 from load_tests.report import processor, show
 from parley.bench import speech, text
 

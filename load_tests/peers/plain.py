@@ -1,4 +1,4 @@
-"""What Parley is compared with: transformers in float32, with no server in front of it."""
+"""transformers in float32, with no server in front of it."""
 
 import time
 

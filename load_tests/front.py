@@ -1,0 +1,63 @@
+"""Processor time of the server's own, over all its processes, with engines that do nothing. See docs/performance.md."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+
+import psutil
+
+from load_tests.cluster import ROOT, Served, served, small_config
+from load_tests.report import processor
+from parley.bench import speech, text
+
+TOKENS, FRAMES, FRAME_BYTES, FRAME_SECONDS = 1000, 200, 3200, 0.1
+
+
+def _used(server: Served) -> float:
+    everyone = [psutil.Process(server.process.pid), *server.processes()]
+    return sum(times.user + times.system for times in (process.cpu_times() for process in everyone))
+
+
+async def _spent(server: Served, work: Awaitable[object]) -> tuple[float, float]:
+    """Seconds of processor time, and of the clock."""
+    before, began = _used(server), time.perf_counter()
+    await work
+    return _used(server) - before, time.perf_counter() - began
+
+
+async def _measure(server: Served) -> None:
+    async def generate(clients: int, tokens: int) -> None:
+        async with text.client(server.url) as http:
+            asked = (text.generate_stream(http, text_input="Go", max_tokens=tokens) for _ in range(clients))
+            assert all(len(reply.events) == tokens for reply in await asyncio.gather(*asked))
+
+    async def call(callers: int, frames: int) -> None:
+        async def one(number: int) -> None:
+            await asyncio.sleep(FRAME_SECONDS * number / callers)
+            heard = await speech.stream(server.url, [bytes(FRAME_BYTES)] * frames + [speech.END], every=FRAME_SECONDS)
+            assert heard.ending["type"] == "done"
+
+        await asyncio.gather(*map(one, range(callers)))
+
+    await asyncio.gather(generate(2, 100), call(2, 30))
+    used, seconds = await _spent(server, asyncio.sleep(10))
+    print(f"At rest the server uses {(resting := used / seconds):.1%} of a core. Beyond that:")
+    for what, count, work in (
+        ("streamed token, 1 client", TOKENS, generate(1, TOKENS)),
+        ("streamed token, 16 clients", 16 * TOKENS, generate(16, TOKENS)),
+        ("audio frame of 100 ms, 50 callers", 50 * FRAMES, call(50, FRAMES)),
+    ):
+        used, seconds = await _spent(server, work)
+        print(f"{1000 * (used - resting * seconds) / count:.3f} ms for each {what}", flush=True)
+
+
+def measure() -> None:
+    config = small_config()
+    config["applications"][0]["import_path"] = "load_tests.hollow:build"
+    with served(config, environment={"PYTHONPATH": str(ROOT)}) as server:
+        asyncio.run(_measure(server))
+
+
+if __name__ == "__main__":
+    print(processor())
+    measure()

@@ -1,0 +1,58 @@
+"""Time and memory at a usual size and at ten times that."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+import psutil
+
+from load_tests.cluster import Served
+from parley.bench import speech, text
+from parley.bench.recordings import Recording, cut
+
+
+async def _cost(server: Served, work: Awaitable[object]) -> tuple[float, float]:
+    """Seconds, and how far the MiB in use rose meanwhile."""
+    processes: list[psutil.Process] = server.processes()
+
+    def in_use() -> float:
+        return sum(process.memory_info().rss for process in processes if process.is_running()) / 2**20
+
+    before = peak = in_use()
+    began, task = time.perf_counter(), asyncio.ensure_future(work)
+    while not (await asyncio.wait([task], timeout=0.25))[0]:
+        peak = max(peak, in_use())
+    task.result()
+    return time.perf_counter() - began, max(peak, in_use()) - before
+
+
+async def measure(server: Served, recordings: list[Recording]) -> None:
+    prompts, rate = text.Prompts(), recordings[0].rate
+    samples = np.concatenate([recording.samples for recording in recordings[:4]])
+
+    async def upload(seconds: int) -> None:
+        frames = cut(np.resize(samples, seconds * rate).tobytes(), rate)
+        assert (await speech.stream(server.url, [*frames, speech.END], sample_rate=rate)).text
+
+    async def streams(count: int) -> None:
+        frames: list[bytes | str] = [bytes(4 * rate), speech.END]
+        for heard in await asyncio.gather(*(speech.stream(server.url, frames) for _ in range(count))):
+            assert heard.ending["type"] == "done"
+
+    async def ask(requests: int, tokens: int) -> None:
+        async with text.client(server.url) as http:
+            body = {"max_tokens": 4, "ignore_eos": True}
+            await asyncio.gather(
+                *(text.generate_stream(http, "llm", text_input=prompts(tokens), **body) for _ in range(requests))
+            )
+
+    kinds: list[tuple[str, int, Callable[[int], Awaitable[None]]]] = [
+        ("seconds of audio", 40, upload),
+        ("open streams", 40, streams),
+        ("queued requests", 25, lambda count: ask(count, 16)),
+        ("tokens of prompt", 400, lambda tokens: ask(1, tokens)),
+    ]
+    for what, size, work in kinds:
+        (seconds, memory), (longer, more) = await _cost(server, work(size)), await _cost(server, work(10 * size))
+        print(f"{size} and {10 * size} {what}: {longer / seconds:.1f} times as long; {memory:+.0f} and {more:+.0f} MiB")

@@ -1,0 +1,80 @@
+"""The real server around engines that compute nothing. `load_tests.hollow:build` is its `import_path`."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
+
+from ray import serve
+
+from deployments import graph
+from deployments.worker import Worker
+from engines.interface import Emit
+from engines.speech.types import CREDIT_BYTES, Audio, Credit, Done, End, SpeechInput, SpeechRequest
+from engines.text.types import Delta, Output, TextRequest, Usage
+from engines.types import Load, ModelSpec, TextModelSpec
+
+STEP_SECONDS = 0.005
+
+
+class _Hollow:
+    path, ready, load = "hollow", True, Load()
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit, self._jobs = emit, dict[str, int]()
+
+    def cancel(self, job: str) -> None:
+        self._jobs.pop(job, None)
+
+    async def close(self) -> None:
+        pass
+
+
+class HollowText(_Hollow):
+    """Each step gives every request a token."""
+
+    def start(self, job: str, request: TextRequest) -> None:
+        if not self._jobs:
+            asyncio.get_running_loop().call_later(STEP_SECONDS, self._step)
+        self._jobs[job] = request.options.max_tokens or 1
+
+    def _step(self) -> None:
+        token, last = Delta(0, " word", [1], [], 0.0, None), Delta(0, " word", [1], [], 0.0, "length")
+        self._emit([(job, Output([token]) if n > 1 else Output([last], Usage(1))) for job, n in self._jobs.items()])
+        self._jobs = {job: left - 1 for job, left in self._jobs.items() if left > 1}
+        if self._jobs:
+            asyncio.get_running_loop().call_later(STEP_SECONDS, self._step)
+
+
+class HollowSpeech(_Hollow):
+    def start(self, job: str, request: SpeechRequest) -> None:
+        self._jobs[job] = 0
+
+    def send(self, job: str, message: SpeechInput) -> None:
+        if isinstance(message, End):
+            self.cancel(job)
+            self._emit([(job, Done(0.0))])
+        elif isinstance(message, Audio):
+            self._jobs[job] += len(message.data)
+            if self._jobs[job] >= CREDIT_BYTES:
+                self._emit([(job, Credit(self._jobs[job]))])
+                self._jobs[job] = 0
+
+
+class HollowWorker(Worker):
+    async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
+        from engines.host import Host
+
+        async def load(host: Host, specs: Sequence[ModelSpec]) -> None:
+            for spec in specs:
+                kind = HollowText if isinstance(spec, TextModelSpec) else HollowSpeech
+                host.engines[spec.name] = kind(lambda events: host.sink(events))
+
+        with patch.object(Host, "load", load):
+            await super().__init__(*arguments)  # type: ignore[misc]
+        patch("engines.host.SpeechEngine", HollowSpeech).start()
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    with patch.object(graph, "Worker", HollowWorker):
+        return graph.build(args)

@@ -1,0 +1,1 @@
+"""What Parley is compared with. All but `plain` need the extra `peers`."""
