@@ -37,6 +37,8 @@ def load_speech_engine(
     recogniser.languages = frozenset(spec.languages or recogniser.languages)
     if spec.language and spec.language not in recogniser.languages:
         raise SetupError(f"its `language` should be one of {', '.join(sorted(recogniser.languages))}")
+    if isinstance(recogniser, Parakeet):
+        recogniser.warm_up()
     if sources.read_config(spec)["model_type"].startswith("parakeet"):
         recogniser = ShortTurns(recogniser)
     # The kernels compile on their first call, which should not be a user's.

@@ -102,6 +102,9 @@ class Speller:
 
         return cls([piece(name) for name in tokenizer.convert_ids_to_tokens(list(range(size)))], frame_samples)
 
+    def text(self, emissions: list[Emission]) -> str:
+        return b"".join(self._pieces[emission.token] for emission in emissions).decode(errors="replace")
+
     def words(self, decoded: Decoded, samples: int) -> list[Word]:
         groups: list[list[Emission]] = [[]]
         for emission in decoded.emissions:

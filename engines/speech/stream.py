@@ -110,7 +110,9 @@ class Stream:
     def segment(self, scored: Scored) -> None:
         segmenter = self._segmenter
         for frame, score in enumerate(scored.scores.tolist()):
-            if span := segmenter.step(score):
+            carried_on = 0 < segmenter.floor == segmenter.start
+            # What a cut for length has left may be only the pause, and that must still end the turn.
+            if (span := segmenter.step(score)) or (carried_on and segmenter.start is None):
                 self._close(span, "pause" if segmenter.start is None else "length", scored.states[frame])
             elif self.request.speech_events and not self._announced and segmenter.is_speech:
                 self._announced = True

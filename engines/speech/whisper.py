@@ -1,6 +1,7 @@
 """Whisper, on transformers' layers with a decoding loop of our own. It takes one clip at a time."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,14 +13,16 @@ import torch.nn.functional as F
 from engines.compute import Pass
 from engines.speech.paths import Decoded, Emission
 from engines.speech.recogniser import PASS_SECONDS, Heard, Hints, Speller
-from engines.speech.types import RATE
+from engines.speech.types import RATE, Word
 
 FRAME = 320  # samples
-MOST_PROMPT_TOKENS, MOST_TOKENS = 200, 224
+MOST_PROMPT_TOKENS = 200
 TOKENS_PER_SECOND = 25  # faster than anyone speaks, even in a script that takes several tokens for a letter
 SILENT_ABOVE, UNSURE_BELOW = 0.6, -1.0  # OpenAI's own test for a clip without speech
 LOOP_REPEATS, LOOP_TOKENS = 4, 16  # a tail that repeats so often, for so long, is a loop
 SMOOTHING = 7  # frames
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class _Decoder:
@@ -98,7 +101,8 @@ class Whisper:
         decoder, special = _Decoder(self._model, (yield from self.encode(clip)), self._heads), self._special
         opening = self._logits(decoder.step([special.decoder_start_token_id]))
         silent = float(torch.tensor(opening).softmax(-1)[special.no_timestamps_token_id - 1])
-        language = hints.language or max(self._tags, key=lambda code: opening[self._tags[code]], default="en")
+        likeliest = max(self._tags, key=lambda code: opening[self._tags[code]], default="en")
+        language = hints.language if hints.language in self._tags else likeliest  # a client's checkpoint can name any
         task = [self._tags[language], special.task_to_id["transcribe"]] if self._tags else []
         tokens = [*self._prompt(hints), special.decoder_start_token_id, *task, special.no_timestamps_token_id]
         bias = self._never + self._speller.alphabet.bias(hints.language if hints.strict else None)
@@ -106,7 +110,8 @@ class Whisper:
         decoder.restart()
         said: list[int] = []
         logprobs: list[float] = []
-        for _ in range(min(MOST_TOKENS, 4 + math.ceil(TOKENS_PER_SECOND * len(clip) / RATE))):
+        room = self._model.config.max_target_positions - len(tokens)
+        for _ in range(min(room, 4 + math.ceil(TOKENS_PER_SECOND * len(clip) / RATE))):
             logits = self._logits(decoder.step(said[-1:] or tokens)) + bias
             token = int(logits.argmax())
             logprobs.append(-float(np.log(np.exp(logits - logits[token]).sum())))
@@ -122,8 +127,7 @@ class Whisper:
         frames = max(1, len(clip) // FRAME)
         starts = [*align(torch.stack(decoder.looks[: len(said) + 1], 1)[..., :frames]), frames]
         emissions = [Emission(token, starts[i], starts[i + 1] - starts[i], logprobs[i]) for i, token in enumerate(said)]
-        lead, words = hints.lead / RATE, self._speller.words(Decoded(emissions), len(clip))
-        words = [replace(w, start=max(w.start, lead)) for w in words if w.word and (w.start + w.end) / 2 >= lead]
+        words = after_context(self._speller, emissions, hints.lead, len(clip))
         return Heard(words if any(map(str.isalnum, "".join(word.word for word in words))) else [], language)
 
     def _logits(self, hidden: torch.Tensor) -> np.ndarray:
@@ -134,6 +138,20 @@ class Whisper:
         text = " ".join(filter(None, [hotwords and f"{hotwords}.", hints.prompt.strip()]))
         tokens = self._tokenizer.encode(f" {text}", add_special_tokens=False, split_special_tokens=True) if text else []
         return [self._earlier, *[token for token in tokens if token < self._end][-MOST_PROMPT_TOKENS:]] if text else []
+
+
+def after_context(speller: Speller, emissions: list[Emission], lead: int, samples: int) -> list[Word]:
+    """The words that lie mostly after the first `lead` samples. A script without spaces is cut between its letters."""
+    for first, emission in enumerate(emissions):
+        if (emission.frame + emission.frames / 2) * FRAME < lead:
+            continue
+        letter = speller.text(emissions[first : first + 4])[:1]
+        if lead and UNSPACED.match(letter):
+            emissions = emissions[first:]
+        if letter.isalnum() or letter.isspace():
+            break
+    words, start = speller.words(Decoded(emissions), samples), lead / RATE
+    return [replace(w, start=max(w.start, start)) for w in words if w.word and (w.start + w.end) / 2 >= start]
 
 
 def _looping_tail(tokens: list[int]) -> int:

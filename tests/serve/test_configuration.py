@@ -47,6 +47,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("engine: auto", "engine: built-in", "Did you mean 'builtin'?"),
         ("engine: auto", "defaults: {beam_widht: 2}", "models.llm.defaults: unknown key 'beam_widht'"),
         ("engine: auto", "defaults: {beam_width: 2, n: 3}", "cannot return 3"),
+        ("      workers:", "      metrics: {host: 0.0.0.0, port: 8002}\n      workers:", "metrics.host is 0.0.0.0"),
         ("quantization: auto", "quantization: int4", "models.asr.quantization"),
         ("      workers:", "      api_keys: secret\n      workers:", "api_keys: should be a valid list"),
         ("      workers:", "      api_keys: [a secret]\n      workers:", "api_keys.0.key: should be up to 512"),

@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 from app import checkpoints
 from engines.compute import Urgency
 from engines.interface import is_ending
+from engines.speech.detector import Scored
 from engines.speech.engine import SpeechEngine
 from engines.speech.load import load_detector
 from engines.speech.recogniser import Heard
+from engines.speech.stream import Stream
 from engines.speech.types import (
     Audio,
     Checkpoint,
@@ -278,3 +280,16 @@ def test_memory_does_not_grow_with_the_stream(rig, audio):
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2e6
+
+
+def test_a_cut_for_length_that_lands_in_the_pause_still_ends_the_turn():
+    scores = np.array([1.0] * 615 + [0.0] * 40 + [1.0] * 20 + [0.0] * 40, np.float32)
+    stream = Stream("job", SpeechRequest(model="asr", correlation_id="job", speech_events=True))
+    stream.receive(Audio(bytes(2 * 512 * len(scores))))
+    while count := len(stream.read()):
+        stream.segment(Scored(scores[:count], np.zeros((count, 2, 128), np.float32)))
+        scores = scores[count:]
+    for clip in stream.due():
+        clip.hear(Heard([Word("word", 0, 1, 1)]))
+    events = [event for event in stream.events() if not isinstance(event, Credit)]
+    assert [getattr(event, "ended_by", "start") for event in events] == ["start", "length", "pause", "start", "pause"]

@@ -8,6 +8,8 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from engines.speech import whisper
 from engines.speech.load import load_recogniser
+from engines.speech.paths import Emission
+from engines.speech.recogniser import Speller
 from parley.bench.speech import END, stream
 from tests.support.local import LocalServer
 from tests.support.models import CLIPS, CPU, WHISPER, folder, hear, real_speech
@@ -31,7 +33,8 @@ def test_both_paths_equal_transformers(prompt):
     prompted = {"prompt_ids": torch.tensor([*processor.get_prompt_ids("a")[:1], *earlier])} if prompt else {}
     expected = processor.decode(model.generate(features, task="transcribe", **prompted)[0], skip_special_tokens=True)
     for use_kernels in (True, False):
-        (words,) = hear(load_recogniser(folder(WHISPER), CPU, use_kernels), [CLIP.floats], prompt=prompt)
+        recogniser, forged = load_recogniser(folder(WHISPER), CPU, use_kernels), "xx" if prompt else None
+        (words,) = hear(recogniser, [CLIP.floats], prompt=prompt, language=forged)
         assert [word.word for word in words] == expected.split()
         assert [word.start for word in words] == sorted(word.start for word in words) and words[-1].start > 1
 
@@ -72,3 +75,21 @@ async def test_the_language_is_detected_once_and_goes_with_the_checkpoint(server
     resumed = await stream(server.url, [audio[2 * before["offset"] :], END], resume=before["checkpoint"])
     assert resumed.of("final") == [last]
     assert (await stream(server.url, [END], language="xx")).ending["code"] == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("before", "own"),
+    [
+        ("今天天气很好，我们去公园散步吧。", "好的"),
+        ("はい。", "駅はどこですか、教えてください。"),
+        ("สวัสดีครับ", "ขอบคุณมาก"),
+        (" Hello there.", " Bye"),
+    ],
+)
+def test_context_is_left_out_in_scripts_with_and_without_spaces(before, own):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder(WHISPER))
+    context, said = (tokenizer.encode(text, add_special_tokens=False) for text in (before, own))
+    emissions = [Emission(token, 10 * place, 10, 0.0) for place, token in enumerate(context + said)]
+    speller, each = Speller.load(folder(WHISPER), len(tokenizer), whisper.FRAME), 10 * whisper.FRAME
+    words = whisper.after_context(speller, emissions, each * len(context), each * len(emissions))
+    assert [word.word for word in words] == [own.strip()]
