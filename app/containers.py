@@ -4,6 +4,7 @@ import asyncio
 import io
 import re
 import struct
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,12 +13,13 @@ from typing import IO, Any, NamedTuple
 import av
 import numpy as np
 
+from app.settings import ApiKey
+from engines.speech.types import HIGHEST_RATE, LOWEST_RATE
 from engines.types import Code, ParleyError
 
 # No playlists, nor anything else that names other files or addresses.
 FORMATS = "wav,w64,aiff,caf,au,nistsphere,flac,mp3,aac,ogg,matroska,webm,mov,mp4,m4a,asf,amr,avi,mpeg,mpegts"
 SIGNATURES = {b"RIFF": "wav", b"RF64": "wav", b"OggS": "ogg", b"\x1aE\xdf\xa3": "matroska", b"fLaC": "flac"}
-LOWEST_RATE, HIGHEST_RATE = 8000, 48000
 BELIEVABLE_RATES = range(1000, 768_001)  # resampling from any other can take gigabytes for one packet
 BLOCK_SECONDS = 1
 _OPTIONS = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
@@ -38,19 +40,23 @@ class Block(NamedTuple):
 class Decoders:
     """Each open decoder has a thread, so they are counted."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._open = most, 0
+    def __init__(self, most: int, keys: Iterable[ApiKey]) -> None:
+        self._most, self._open = most, Counter[str | None]()
+        self._keys = {key.tenant: key for key in keys}
 
     @contextmanager
-    def one(self) -> Iterator["Decoder"]:
-        if self._open >= self._most:
+    def one(self, uploader: str | None = None) -> Iterator["Decoder"]:
+        """An upload is no sequence until it is whole, so until then only this holds its key to its limit."""
+        if self._open.total() >= self._most:
             raise ParleyError(Code.OVERLOADED, f"The server is at its limit of {self._most} files and containers.")
-        self._open += 1
+        if (key := self._keys.get(uploader or "")) and self._open[uploader] == key.max_concurrent:
+            raise key.at_its_limit()
+        self._open[uploader] += 1
         decoder = Decoder()
         try:
             yield decoder
         finally:
-            self._open -= 1
+            self._open[uploader] -= 1
             decoder.close()
 
 

@@ -49,7 +49,7 @@ class Front:
         self._metrics_port: tuple[uvicorn.Server, asyncio.Task[None]] | None = None
         self._draining: asyncio.Task[None] | None = None
 
-        decoders = Decoders(settings.limits.decoders)
+        decoders = Decoders(settings.limits.decoders, settings.api_keys)
         sockets = Sockets(sequences, decoders, settings.limits)
         self.http = _new_app()
         self.http.include_router(health.routes(settings, workers))
@@ -113,7 +113,6 @@ def _new_app() -> FastAPI:
         version=version("parley-serve"),
         description="Text generation and streaming speech recognition. Speech is a websocket, "
         "`/v2/models/{model}/stream`, which OpenAPI cannot describe: see `docs/speech.md`.",
-        docs_url=None,  # both viewers load from a CDN
         redoc_url=None,
     )
 

@@ -73,8 +73,7 @@ class Jobs:
         if key and key.max_concurrent:
             self._slots[job] = slot = Key(key.tenant, "", secrets.token_hex(8))
             if not await self._directory.claim_slot(slot, key.max_concurrent):
-                limit = f"{key.max_concurrent} requests and sequences at once"
-                raise ParleyError(Code.OVERLOADED, f"The key {key.name!r} is at its limit of {limit}.")
+                raise key.at_its_limit()
 
     def _ended(self, job: Job) -> None:
         if slot := self._slots.pop(job, None):

@@ -139,6 +139,10 @@ class ApiKey(Section):
     def tenant(self) -> str:
         return tenant_of(self.key.get_secret_value())
 
+    def at_its_limit(self) -> ParleyError:
+        limit = f"{self.max_concurrent} requests and sequences at once"
+        return ParleyError(Code.OVERLOADED, f"The key {self.name!r} is at its limit of {limit}.")
+
 
 def _name_keys(keys: Any) -> Any:
     if not isinstance(keys, list):

@@ -55,7 +55,7 @@ def routes(settings: Settings, sequences: Sequences, decoders: Decoders) -> APIR
     async def transcribe(http: Request) -> Response:
         """A recording in any common format, which is told by its content."""
         async with AsyncExitStack() as held:
-            decoder = held.enter_context(decoders.one())
+            decoder = held.enter_context(decoders.one(tenant(http)))
             body = _read(await held.enter_async_context(files.received(http, sequences, settings.limits)))
             name, model = settings.speech_model(body.model)
             request = body.request(name, model, correlation_id=uuid.uuid4().hex, tenant=tenant(http))

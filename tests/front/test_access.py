@@ -3,6 +3,8 @@
 import asyncio
 import json
 import re
+import time
+from socket import create_connection
 
 import grpc
 import httpx
@@ -125,6 +127,24 @@ async def test_a_keys_limit_holds_over_all_ingresses(server, guarded):
             await socket.send(END)
             await listen(socket)
         assert generate(SECOND).status_code == 200
+
+
+def test_an_upload_counts_for_its_key_while_it_arrives(server, guarded):
+    def status(headers):
+        route = f"{guarded}/v1/audio/transcriptions"
+        return server.http.post(route, headers=headers, data={"model": "asr"}, files={"file": b"no audio"}).status_code
+
+    def comes_to(wanted):
+        return any(status(SECOND) == wanted or time.sleep(0.05) for _ in range(200))
+
+    with create_connection(("127.0.0.1", httpx.URL(guarded).port)) as slow:
+        slow.sendall(
+            b"POST /v1/audio/transcriptions HTTP/1.1\r\nHost: x\r\nAuthorization: Token second-secret\r\n"
+            b"Content-Type: multipart/form-data; boundary=b\r\nContent-Length: 999\r\nExpect: 100-continue\r\n\r\n"
+        )
+        assert b"100 Continue" in slow.recv(100)
+        assert (status(SECOND), status(FIRST)) == (429, 400)
+    assert comes_to(400)
 
 
 @pytest.mark.parametrize(

@@ -40,3 +40,7 @@ def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
         assert result.returncode == 0, result.stdout[-8000:] + result.stderr
         assert len(reached) == 3 and min(reached.values()) > 5  # text, tokens and chats all got past validation
         assert_at_rest(server.url)
+
+
+def test_the_description_has_a_page(server):
+    assert "/openapi.json" in server.http.get("/docs").raise_for_status().text

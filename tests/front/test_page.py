@@ -188,10 +188,6 @@ def test_a_server_with_one_task_shows_one_card_on_a_phone(server, browser, name,
         assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
-def test_no_page_loads_from_a_cdn(server):
-    assert [server.http.get(path).status_code for path in ("/docs", "/redoc", "/openapi.json")] == [404, 404, 200]
-
-
 def test_the_page_is_sent_with_a_strict_policy(server):
     for path in ("/", "/web/main.js"):
         headers = server.http.get(path).headers

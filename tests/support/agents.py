@@ -8,7 +8,6 @@ from livekit.agents.stt import SpeechEventType
 from livekit.plugins import deepgram
 from pipecat.frames.frames import (
     EndFrame,
-    Frame,
     InputAudioRawFrame,
     TranscriptionFrame,
     VADUserStoppedSpeakingFrame,
@@ -16,10 +15,8 @@ from pipecat.frames.frames import (
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.runner import PipelineRunner
 from pipecat.pipeline.task import PipelineTask
-from pipecat.processors.frame_processor import FrameDirection, FrameProcessor
+from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.deepgram.stt import DeepgramSTTService
-
-from parley.bench.speech import Recording
 
 
 async def through_livekit(url, recording):
