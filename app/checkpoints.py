@@ -6,12 +6,12 @@ import zlib
 import msgspec
 import numpy as np
 
-from app.options import invalid
-from engines.speech.types import RATE, Checkpoint
+from app.validation import invalid
+from engines.speech.types import LONGEST_SEGMENT, RATE, Checkpoint
 
 VERSION = b"\x01"
 LONGEST = 65536  # in characters; most have about 1,500 for each channel
-MOST_SAMPLES, MOST_CONTEXT, LONGEST_SEGMENT = 2**44, 11 * RATE, 20 * RATE
+MOST_SAMPLES, MOST_CONTEXT = 2**44, 11 * RATE
 
 
 def write(checkpoints: list[Checkpoint | None]) -> str:

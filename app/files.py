@@ -13,9 +13,9 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from app import containers
 from app.containers import Decoder
-from app.options import invalid
 from app.sequences import Sequence, Sequences
 from app.settings import Limits
+from app.validation import invalid
 from engines.speech.types import RATE, Done, Final, SpeechRequest
 from engines.types import Code, Failure, ParleyError, report
 

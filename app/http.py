@@ -11,9 +11,9 @@ import pydantic_core
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from app.options import MOST_KEYS, invalid
+from app.options import MOST_KEYS
 from app.settings import Limits
-from app.validation import shown
+from app.validation import invalid, shown
 from engines.types import Code, Failure, ParleyError
 
 STATUS = {

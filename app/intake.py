@@ -7,8 +7,8 @@ from app import containers
 from app.backlog import Backlog
 from app.channels import Channels
 from app.containers import SIGNATURES, Block, Decoders
-from app.options import invalid
 from app.sequences import MOST_WAITING_FLUSHES
+from app.validation import invalid
 from engines.types import Failure, ParleyError, report
 
 

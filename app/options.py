@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from app.validation import shown, spellings
+from app.validation import invalid, shown, spellings
 from engines.text.types import Guide, Options
 from engines.types import Code, ParleyError
 
@@ -240,7 +240,3 @@ def checked_guide(guide: Guide) -> Guide:
     if len(guide.source) > MOST_GUIDE_CHARACTERS:
         raise invalid(f"The guide has {len(guide.source)} characters, and the limit is {MOST_GUIDE_CHARACTERS}.")
     return guide
-
-
-def invalid(message: str) -> ParleyError:
-    return ParleyError(Code.INVALID_REQUEST, message)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from app.validation import shown
-from engines.speech.types import SpeechRequest
+from engines.speech.types import HIGHEST_RATE, LOWEST_RATE, SpeechRequest
 
 MOST_HOTWORDS, LONGEST_HOTWORD, MOST_HOTWORD_CHARACTERS = 1000, 100, 16384
 LONGEST_PAUSE_MS = 20000  # the longest segment ends first
@@ -36,7 +36,7 @@ def _phrases(entries: list[str]) -> list[str]:
 
 
 Language = Annotated[str | None, BeforeValidator(_language)]
-Rate = Annotated[int, Field(ge=8000, le=48000)]
+Rate = Annotated[int, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)]
 Channel = Annotated[int, Field(ge=1, le=8)]
 
 

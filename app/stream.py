@@ -10,16 +10,14 @@ from pydantic import Field
 from app import checkpoints
 from app.channels import Channels, Checkpoints, offset_of
 from app.gate import tenant
-from app.options import invalid
 from app.sequences import Told
 from app.settings import Settings
 from app.sockets import Control, Messages, Opening, Sockets
 from app.speech_options import LONGEST_PAUSE_MS, Channel, Rate, SpeechOptions
-from app.validation import parse, refuse_near_misses
+from app.validation import LONGEST_ID, invalid, parse, refuse_near_misses
 from engines.speech.types import Done, Encoding, Final, Partial, Started
 from engines.types import Failure
 
-LONGEST_ID = 256
 WORD_FIELDS = "word", "start", "end", "confidence"
 
 

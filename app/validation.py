@@ -11,6 +11,11 @@ from engines.types import Code, ParleyError, nearest
 Model = TypeVar("Model", bound=BaseModel)
 
 NEAR_MISS = 0.8  # difflib's ratio, from which an unknown key is taken for a typo
+LONGEST_ID = 256  # of a request or a sequence, on every protocol
+
+
+def invalid(message: str) -> ParleyError:
+    return ParleyError(Code.INVALID_REQUEST, message)
 
 
 def shown(value: Any) -> str:
@@ -37,7 +42,7 @@ def refuse_near_misses(keys: Iterable[str], known: Iterable[str]) -> None:
     known = set(known)
     for key in keys:
         if key not in known and (hint := did_you_mean(key, known, NEAR_MISS)):
-            raise ParleyError(Code.INVALID_REQUEST, f"Unknown key {shown(key)}.{hint}")
+            raise invalid(f"Unknown key {shown(key)}.{hint}")
 
 
 def explain(error: ValidationError, hidden: Container[str | int] = (), secret: str | None = None) -> str:
@@ -70,4 +75,4 @@ def parse(model: type[Model], data: Any, hidden: Container[str | int] = ()) -> M
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise ParleyError(Code.INVALID_REQUEST, explain(error, hidden)) from None
+        raise invalid(explain(error, hidden)) from None

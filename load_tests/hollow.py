@@ -71,7 +71,7 @@ class HollowWorker(Worker):
                 host.engines[spec.name] = kind(lambda events: host.sink(events))
 
         with patch.object(Host, "load", load):
-            await super().__init__(*arguments)  # type: ignore[misc]
+            await super().__init__(*arguments)
         patch("engines.host.SpeechEngine", HollowSpeech).start()
 
 

@@ -20,7 +20,7 @@ async def delays(url: str, model: str, turns: list[Recording]) -> list[float]:
     """One call. Each recording must end where its speech does, and its last final counts."""
     rate, gap = turns[0].rate, round(GAP_SECONDS * turns[0].rate)
     call = np.concatenate([np.pad(turn.samples, (0, gap)) for turn in turns])
-    frames = [*cut(call.tobytes(), 2 * round(FRAME_SECONDS * rate)), END]
+    frames: list[bytes | str] = [*cut(call.tobytes(), 2 * round(FRAME_SECONDS * rate)), END]
     heard = await stream(url, frames, model, every=FRAME_SECONDS, sample_rate=rate, language="en")
     ends = np.cumsum([len(turn.samples) + gap for turn in turns]) / rate - GAP_SECONDS
     arrivals = {

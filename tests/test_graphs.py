@@ -9,7 +9,7 @@ from engines.compute import finish
 from engines.graphs import MOST_GRAPHS, Graphs
 from engines.speech import torch_recognisers
 from engines.speech.recogniser import Hints
-from engines.speech.segmenter import LONGEST_SEGMENT
+from engines.speech.types import LONGEST_SEGMENT
 from engines.text import torch_model
 from load_tests import random_models
 from load_tests.traced import TracedCapture, graphs_for

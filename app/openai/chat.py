@@ -10,9 +10,8 @@ from app.openai import tools
 from app.openai.answer import MARKERS, AnswerReader
 from app.openai.replies import Render, options_of, token_text
 from app.openai.requests import ChatRequest, Content, Message
-from app.options import invalid
 from app.settings import TextModel
-from app.validation import shown
+from app.validation import invalid, shown
 from engines.text.types import Chat, Delta, Logprob, Output, TextRequest
 from engines.types import Code, ParleyError
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from app.http import status_of
 from app.openai.requests import Common
-from app.options import invalid
 from app.settings import TextModel
+from app.validation import invalid
 from engines.text.types import Guide, Options, Output, Usage
 from engines.types import Code, Failure
 

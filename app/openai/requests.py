@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from app.options import MOST_CHOICES, OptionFields, invalid, schema_guide, without_unsupported
-from app.validation import parse, refuse_near_misses, shown, spellings
+from app.options import MOST_CHOICES, OptionFields, schema_guide, without_unsupported
+from app.validation import invalid, parse, refuse_near_misses, shown, spellings
 from engines.text.types import Guide
 from engines.types import Code, ParleyError
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from app.openai.requests import ChatRequest, Function, Tool
-from app.options import checked_guide, invalid
-from app.validation import did_you_mean
+from app.options import checked_guide
+from app.validation import did_you_mean, invalid
 from engines.text.types import Guide
 
 HERMES, MISTRAL = "<tool_call>", "[TOOL_CALLS]"

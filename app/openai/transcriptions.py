@@ -18,11 +18,10 @@ from app.containers import Decoders
 from app.gate import tenant
 from app.http import Relay
 from app.openai.replies import OpenAIError, error_body
-from app.options import invalid
 from app.sequences import Sequences
 from app.settings import Settings
 from app.speech_options import SpeechOptions
-from app.validation import parse, refuse_near_misses
+from app.validation import invalid, parse, refuse_near_misses
 from engines.speech.types import Done, Final
 
 _LISTS = "timestamp_granularities", "hotwords", "keywords"

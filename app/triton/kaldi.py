@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from app.backend import Key
-from app.options import invalid
 from app.settings import SpeechModel
 from app.triton import lattice
 from app.triton.signatures import KALDI_OUTPUTS
 from app.triton.symbols import Symbols
-from app.triton.tensors import LONGEST_ID, Inference
-from app.validation import shown
+from app.triton.tensors import Inference
+from app.validation import LONGEST_ID, invalid, shown
 from app.words import bare
 from engines.speech.types import LOUDEST, Rival, Word
 

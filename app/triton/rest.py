@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from app import openapi
 from app.gate import tenant
 from app.http import Bodies, Relay, parse_json
-from app.options import few_entries, invalid
+from app.options import few_entries
 from app.triton.generate import TritonError, error_body
 from app.triton.service import Service
 from app.triton.tensors import (
@@ -28,7 +28,7 @@ from app.triton.tensors import (
     to_raw,
     unimplemented,
 )
-from app.validation import parse, shown
+from app.validation import invalid, parse, shown
 
 JSON_SIZE = "inference-header-content-length"
 COMPRESS_FROM = 1024

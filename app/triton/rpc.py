@@ -9,12 +9,12 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from app.access import Access
-from app.options import invalid
 from app.settings import host_and_port
 from app.triton.protocol import SERVICE, message
 from app.triton.service import Service
 from app.triton.tensors import DATATYPES, Answer, Inference, refuse_shared_memory, to_raw
 from app.triton.utterance import Connection
+from app.validation import invalid
 from engines.types import Code, Failure, ParleyError, SetupError, report
 
 MOST_IN_FLIGHT = 512  # unanswered requests of one stream; past that it is not read

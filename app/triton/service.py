@@ -10,7 +10,7 @@ import numpy as np
 from app.backend import Directory, Workers
 from app.health import answering, check_version
 from app.jobs import Jobs
-from app.options import invalid, without_unsupported
+from app.options import without_unsupported
 from app.sequences import Sequences
 from app.settings import Settings, SpeechModel
 from app.triton import kaldi, signatures, text
@@ -18,7 +18,7 @@ from app.triton.statistics import Statistics, Timing
 from app.triton.tensors import Answer, Inference
 from app.triton.utterance import Connection
 from app.triton.utterances import Utterances
-from app.validation import did_you_mean, shown
+from app.validation import did_you_mean, invalid, shown
 
 EXTENSIONS = "sequence", "binary_tensor_data", "model_configuration", "model_repository", "statistics", "generate"
 

@@ -10,11 +10,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from app.options import invalid
-from app.validation import did_you_mean, shown
+from app.validation import LONGEST_ID, did_you_mean, invalid, shown
 from engines.types import Code, ParleyError
 
-MOST_TENSORS, MOST_AXES, MOST_STRINGS, LONGEST_ID = 128, 8, 16384, 256
+MOST_TENSORS, MOST_AXES, MOST_STRINGS = 128, 8, 16384
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),

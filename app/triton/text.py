@@ -8,7 +8,6 @@ import numpy as np
 
 from app.generation import generate_all
 from app.jobs import Jobs
-from app.options import invalid
 from app.settings import TextModel
 from app.triton import text_fields
 from app.triton.signatures import CACHE_COUNTS, MOST_ROWS, TEXT, TIMES, TOKENS, Signature
@@ -16,7 +15,7 @@ from app.triton.statistics import Timing
 from app.triton.tensors import DTYPES, Answer, Inference, Tensors, to_list
 from app.triton.text_fields import Body, TokensRequest
 from app.triton.text_outputs import Columns, Outputs, padded
-from app.validation import shown
+from app.validation import invalid, shown
 from engines.text.types import TextRequest
 
 MOST_VALUES = 1 << 21  # each becomes an object

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from app.options import MOST_ENTRIES, MOST_KEYS, TritonFields, Weight, invalid, without_unsupported
+from app.options import MOST_ENTRIES, MOST_KEYS, TritonFields, Weight, without_unsupported
 from app.settings import TextModel
-from app.validation import parse, refuse_near_misses, shown, spellings
+from app.validation import LONGEST_ID, invalid, parse, refuse_near_misses, shown, spellings
 from engines.text.types import TextRequest
 
 _WITHOUT_EFFECT = {"parameters", "sequence_id", "sequence_start", "sequence_end"}
@@ -20,7 +20,7 @@ WordList = Annotated[list[Token], Field(max_length=2 * MOST_ENTRIES, fail_fast=T
 
 
 class Fields(TritonFields):
-    id: str | None = Field(None, max_length=256, description="Comes back in each reply.")
+    id: str | None = Field(None, max_length=LONGEST_ID, description="Comes back in each reply.")
     parameters: dict[str, Any] | None = Field(None, description="Any of the other keys may stand here instead.")
 
 

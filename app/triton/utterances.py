@@ -10,7 +10,7 @@ from app.speech_options import SpeechOptions
 from app.triton.kaldi import Chunk, final_outputs
 from app.triton.symbols import Lexicon, Symbols
 from app.triton.utterance import Connection, Utterance
-from app.validation import shown
+from app.validation import invalid, shown
 from engines.types import Code, Failure, ParleyError
 
 Outputs = dict[str, bytes]
@@ -100,4 +100,4 @@ class Utterances:
         if holder and not isinstance(holder, Failure) and not forwarded:
             return await holder.ask(FORWARD, chunk)
         cause = holder.message if isinstance(holder, Failure) else f"No sequence {shown(key.id)} is open."
-        raise ParleyError(Code.INVALID_REQUEST, f"{cause} A request must specify the START flag to begin a new one.")
+        raise invalid(f"{cause} A request must specify the START flag to begin a new one.")

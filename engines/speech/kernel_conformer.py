@@ -13,7 +13,7 @@ from engines.kernels.packing import as_panels, empty_matrices, pack
 from engines.kernels.target import PANEL, aligned_zeros
 from engines.kernels.team import new_team
 from engines.speech.mel import HOP, LogMel
-from engines.speech.segmenter import LONGEST_SEGMENT
+from engines.speech.types import LONGEST_SEGMENT
 from engines.speech.weights import Weights
 
 NORMS = "feed_forward1", "self_att", "conv", "feed_forward2", "out"

@@ -17,10 +17,9 @@ from engines.speech import mel
 from engines.speech.detector import CONTEXT, FRAME, Detector, TorchDetector, fresh_state
 from engines.speech.engine import SpeechEngine
 from engines.speech.recogniser import Hints, Recogniser, Speller
-from engines.speech.segmenter import LONGEST_SEGMENT
 from engines.speech.short_turns import ShortTurns
 from engines.speech.torch_recognisers import Parakeet, Wav2Vec2
-from engines.speech.types import RATE
+from engines.speech.types import LONGEST_SEGMENT, RATE
 from engines.speech.weights import Weights
 from engines.speech.whisper import FRAME as WHISPER_FRAME
 from engines.speech.whisper import Whisper

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from engines.speech.detector import FRAME
-from engines.speech.types import RATE
+from engines.speech.types import LONGEST_SEGMENT, RATE
 
 SPEECH_ABOVE, QUIET_BELOW = 0.5, 0.35
 MARGIN = RATE // 4  # kept on both sides of the speech
 SHORTEST_PAUSE = RATE // 4  # a shorter one cuts words apart
 FEWEST_VOICED_FRAMES = 2
-LONGEST_SEGMENT = 20 * RATE
 CUT_FRAMES, CUT_SMOOTHING = 300, 5  # an overlong segment is cut at the quietest place among its last frames
 
 Span = tuple[int, int]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 RATE = 16000  # what the engine hears, whatever was sent
+LOWEST_RATE, HIGHEST_RATE = 8000, 48000  # that may be sent
+LONGEST_SEGMENT = 20 * RATE
 Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
 EndedBy = Literal["pause", "length", "flush", "end"]
 Hotwords = tuple[tuple[str, float], ...]  # each with its strength

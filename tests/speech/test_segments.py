@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from engines.speech.detector import CONTEXT, FRAME, fresh_state
 from engines.speech.load import load_detector
-from engines.speech.segmenter import LONGEST_SEGMENT, MARGIN, Segmenter
+from engines.speech.segmenter import MARGIN, Segmenter
 from engines.speech.stitch import stitch
-from engines.speech.types import RATE, Word
+from engines.speech.types import LONGEST_SEGMENT, RATE, Word
 from tests.support.models import CLIPS
 
 

@@ -9,7 +9,7 @@ from engines.compute import finish
 from engines.kernels import formats
 from engines.speech.kernel_conformer import KernelConformer
 from engines.speech.mel import LogMel
-from engines.speech.segmenter import LONGEST_SEGMENT
+from engines.speech.types import LONGEST_SEGMENT
 from engines.speech.weights import Weights
 from tests.support.models import CPU
 

@@ -1,0 +1,130 @@
+"""Parley's part of `serve_config.yaml`: everything under `args`."""
+
+from collections.abc import Collection
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from app.settings.access import ApiKey, ApiKeys, Origin, is_loopback, tenant_of
+from app.settings.models import AnyModel, Model, SpeechModel, TextModel
+from app.settings.section import Name, Section
+from app.settings.server import DEFAULT_POOL, Grpc, Ingress, Limits, MetricsPort, Pool, PoolName, host_and_port
+from app.validation import did_you_mean, explain, invalid, shown
+from engines.types import Code, ModelSpec, ParleyError, SetupError, Task
+
+__all__ = [
+    "DEFAULT_POOL",
+    "TOKENS_MODEL",
+    "ApiKey",
+    "Limits",
+    "Pool",
+    "Settings",
+    "SpeechModel",
+    "TextModel",
+    "host_and_port",
+    "is_loopback",
+    "tenant_of",
+]
+
+# TensorRT-LLM's inner model, which takes and gives tokens. Whatever answers as one of its outer ones is that too.
+TOKENS_MODEL, OUTER_MODELS = "tensorrt_llm", ("ensemble", "tensorrt_llm_bls")
+
+
+def _adapters(model: Model) -> Collection[str]:
+    return model.adapters if isinstance(model, TextModel) else ()
+
+
+class Settings(Section):
+    models: Annotated[dict[Name, AnyModel], Field(min_length=1)]
+    workers: Pool = Pool()
+    pools: dict[PoolName, Pool] = {}
+    ingress: Ingress = Ingress()
+    grpc: Grpc = Grpc()
+    limits: Limits = Limits()
+    metrics: MetricsPort = MetricsPort()
+    api_keys: ApiKeys = []
+    allowed_origins: list[Origin] = []
+    allow_anonymous: bool = False
+
+    @classmethod
+    def read(cls, args: Any) -> "Settings":
+        try:
+            return cls.model_validate(args)
+        except ValidationError as error:
+            raise SetupError(explain(error, hidden=("generate", "transcribe"), secret="api_keys")) from None
+
+    def check_exposure(self, section: str, host: str | None) -> None:
+        """Of that listener, and of the metrics port."""
+        hosts = {section: host} | ({"metrics": self.metrics.host} if self.metrics.port else {})
+        exposed = [name for name, each in hosts.items() if not is_loopback(each)]
+        if exposed and not (self.api_keys or self.allow_anonymous):
+            raise SetupError(
+                f"{exposed[0]}.host is {hosts[exposed[0]]}, which is beyond loopback, and anyone who reaches it could "
+                "use it. Set `api_keys` or PARLEY_API_KEYS, or else `allow_anonymous: true`."
+            )
+
+    @field_validator("api_keys")
+    @classmethod
+    def _each_once(cls, keys: list[ApiKey]) -> list[ApiKey]:
+        if min(len({key.name for key in keys}), len({key.tenant for key in keys})) < len(keys):
+            raise ValueError("a name or a key stands twice.")
+        return keys
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if DEFAULT_POOL in self.pools:
+            raise ValueError(f"pools: {DEFAULT_POOL!r} is the name of the pool under `workers`.")
+        owners: dict[str, str] = {}
+        for name, model in self.models.items():
+            if model.pool not in (known := [DEFAULT_POOL, *self.pools]):
+                raise ValueError(
+                    f"models.{name}.pool: there is no pool {shown(model.pool)}.{did_you_mean(model.pool, known)}"
+                )
+            for each in (*dict.fromkeys([name, *model.aliases]), *_adapters(model)):
+                if each in owners:
+                    raise ValueError(f"models: {each!r} names both {owners[each]} and {name}.")
+                owners[each] = name
+        if empty := self.pools.keys() - self.used_pools.keys():
+            raise ValueError(f"pools.{min(empty)}: no model has this `pool`.")
+        return self
+
+    @property
+    def used_pools(self) -> dict[str, Pool]:
+        return {model.pool: self.pools.get(model.pool, self.workers) for model in self.models.values()}
+
+    def specs(self, pool: str | None = None) -> list[ModelSpec]:
+        return [model.spec(name) for name, model in self.models.items() if pool in (None, model.pool)]
+
+    def names(self, task: Task | None = None) -> dict[str, str]:
+        """Every name that a request may use, and the one that workers know it by."""
+        names: dict[str, str] = {}
+        for name, model in self.models.items():
+            if task in (None, model.task):
+                names |= dict.fromkeys([name, *model.aliases], name) | {each: each for each in _adapters(model)}
+        outer = [names[name] for name in OUTER_MODELS if name in names and self.model(names[name]).task == "generate"]
+        return names | {TOKENS_MODEL: outer[0]} if outer and TOKENS_MODEL not in names else names
+
+    def idle_seconds(self, model: SpeechModel) -> float:
+        return model.idle_seconds or self.limits.idle_seconds
+
+    def model(self, name: str) -> TextModel | SpeechModel:
+        """By a name that workers know. An adapter has the settings of its base model."""
+        return self.models.get(name) or next(model for model in self.models.values() if name in _adapters(model))
+
+    def find(self, asked: str, task: Task | None = None) -> str:
+        names = self.names(task)
+        if asked in names:
+            return names[asked]
+        if asked in self.names():
+            raise invalid(f"Model {asked!r} does not {task}.{did_you_mean(asked, names)}")
+        raise ParleyError(Code.UNKNOWN_MODEL, f"Request for unknown model: {shown(asked)}.{did_you_mean(asked, names)}")
+
+    def text_model(self, asked: str) -> tuple[str, TextModel]:
+        model = self.model(name := self.find(asked, "generate"))
+        assert isinstance(model, TextModel)
+        return name, model
+
+    def speech_model(self, asked: str) -> tuple[str, SpeechModel]:
+        model = self.model(name := self.find(asked, "transcribe"))
+        assert isinstance(model, SpeechModel)
+        return name, model
