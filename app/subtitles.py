@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 CUE_SECONDS, CUE_CHARACTERS = 7, 84  # two lines, as broadcasters have them
+_NO_TAGS = str.maketrans("<>", "‹›")  # SubRip has tags, and no way to escape them
 
 
 class Word(Protocol):
@@ -31,13 +32,13 @@ def vtt(finals: Iterable[Final]) -> str:
 
 def srt_pieces(finals: Iterable[Final]) -> Iterator[str]:
     for number, words in enumerate(_cues(finals), 1):
-        yield f"{number}\n{_cue(words, ',')}\n\n"
+        yield f"{number}\n{_times(words, ',')}\n{_text(words).translate(_NO_TAGS)}\n\n"
 
 
 def vtt_pieces(finals: Iterable[Final]) -> Iterator[str]:
     yield "WEBVTT\n\n"
     for words in _cues(finals):
-        yield f"{_cue(words, '.')}\n\n"
+        yield f"{_times(words, '.')}\n{html.escape(_text(words), quote=False)}\n\n"
 
 
 def _cues(finals: Iterable[Final]) -> Iterator[list[Word]]:
@@ -52,10 +53,13 @@ def _cues(finals: Iterable[Final]) -> Iterator[list[Word]]:
         yield cue
 
 
-def _cue(words: list[Word], point: str) -> str:
-    text = html.escape(" ".join(" ".join(word.word for word in words).split()), quote=False)
+def _text(words: list[Word]) -> str:
+    return " ".join(" ".join(word.word for word in words).split())
+
+
+def _times(words: list[Word], point: str) -> str:
     start = words[0].start
-    return f"{_time(start, point)} --> {_time(max(words[-1].end, start + 0.001), point)}\n{text}"
+    return f"{_time(start, point)} --> {_time(max(words[-1].end, start + 0.001), point)}"
 
 
 def _time(seconds: float, point: str) -> str:

@@ -63,7 +63,7 @@ def parse(path: Path) -> dict[str, Any]:
             config = yaml.load(file, _Loader)
     except OSError as error:
         raise SetupError(f"cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:  # the last for a date such as 2025-13-01
         raise SetupError(f"not valid YAML: {' '.join(str(error).split())}") from None
 
     _check_serve_options(config)
@@ -80,8 +80,11 @@ def read(path: Path, overrides: Overrides | None = None) -> dict[str, Any]:
         Settings.read(ours[0].get("args"))
         overrides.apply(config)
     for application in ours:
-        settings = read_settings(application.get("args"))
-        settings.check_exposure("http_options", config.get("http_options", {}).get("host", "0.0.0.0"))
+        settings, (host, port) = read_settings(application.get("args")), http_address(config)
+        settings.check_exposure("http_options", host)
+        ports = [each for each in (port, settings.grpc.port, settings.metrics.port) if each]
+        if len(set(ports)) < len(ports):
+            raise SetupError(f"http_options.port, grpc.port and metrics.port must differ, and they are {ports}.")
         for spec in settings.specs():
             sources.check(spec)
             model = application["args"]["models"][spec.name]
@@ -92,6 +95,11 @@ def read(path: Path, overrides: Overrides | None = None) -> dict[str, Any]:
             if model.get("adapters"):
                 model["adapters"] = {name: _absolute(source) for name, source in model["adapters"].items()}
     return config
+
+
+def http_address(config: dict[str, Any]) -> tuple[str, int]:
+    options = config.get("http_options", {})
+    return options.get("host", "0.0.0.0"), options.get("port", 8000)
 
 
 def _absolute(source: str) -> str:
@@ -117,6 +125,8 @@ def _check_serve_options(config: Any) -> None:
         ServeDeploySchema.model_validate(config)
     except ValidationError as error:
         raise SetupError(explain(error)) from None
+    if (port := http_address(config)[1]) not in range(1, 65536):
+        raise SetupError(f"http_options.port: should be a whole number from 1 to 65535, not {shown(port)}.")
 
 
 def _check_keys(section: Any, schema: type[BaseModel], where: str) -> None:

@@ -3,17 +3,22 @@
 import functools
 import logging
 import os
+import site
 import warnings
 from pathlib import Path
+
+CACHES = "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "NUMBA_CACHE_DIR"
 
 
 def private_ray(home: Path) -> dict[str, str]:
     """Environment variables for a Ray of our own, which keeps its files in `home`."""
     # Even with usage statistics off, Ray asks the clouds' metadata addresses unless its home has this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {
+    # Ray's processes have another home and another current folder, and must still find packages, models and kernels.
+    places = {"XDG_CACHE_HOME": "~/.cache", "PYTHONUSERBASE": site.getuserbase()}
+    places |= {name: os.environ[name] for name in (*places, *CACHES) if os.environ.get(name)}
+    return {name: str(Path(place).expanduser().absolute()) for name, place in places.items()} | {
         "HOME": str(home),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),  # models and kernels stay
         "RAY_ADDRESS": "local",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what binds Ray to loopback

@@ -53,8 +53,7 @@ def fit_proxy(config: dict[str, Any], folder: Path, haproxy: bool) -> None:
 
 def run(config: dict[str, Any], folder: Path, announce: Callable[[str, int, Settings], None]) -> None:
     """Until interrupted. `folder` is scratch space, and `announce` gets the host and port once every model answers."""
-    options = config.get("http_options", {})
-    host, port = options.get("host", "0.0.0.0"), options.get("port", 8000)
+    host, port = config_file.http_address(config)
     _check_port("http_options", host, port)
     every = [read_settings(application["args"]) for application in config_file.applications(config)]
     for settings in every:
@@ -89,7 +88,8 @@ def _check_port(section: str, host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise SetupError(f"{section}: cannot listen on {host}:{port} ({cause}): choose another host or port.") from None
+        fix = "choose another host or port, in the file or with --host and --port"
+        raise SetupError(f"{section}: cannot listen on {host}:{port} ({cause}): {fix}.") from None
 
 
 def _deploy(path: str) -> None:

@@ -105,7 +105,10 @@ def _snapshot(spec: ModelSpec, cached_only: bool) -> Path | None:
 
 
 def _find_config(spec: ModelSpec, file: str = "config.json") -> Path:
-    folder = Path(spec.source).expanduser()
+    try:
+        folder = Path(spec.source).expanduser()
+    except RuntimeError:
+        raise _refuse(spec, f"there is no folder {spec.source!r}") from None
     if (folder / file).is_file():
         return folder / file
     if folder.is_dir():

@@ -13,6 +13,7 @@ import transformers
 from load_tests.peers.plain import TransformersParakeet, TransformersText
 from load_tests.report import processor, show
 from parley.bench import speech, text
+from parley.bench.recordings import Recording, read_recordings, word_error_rate
 
 PROMPT_TOKENS = NEW_TOKENS = 64
 ROUNDS = 3  # each side takes its turn in each round, and its best round counts
@@ -63,18 +64,18 @@ async def prefix(url: str, peer: TransformersText) -> None:
     show("Milliseconds to the first token after a new prefix of 1,000 tokens", cold, cached, peer="a cached one")
 
 
-async def flat_out(url: str, recordings: list[speech.Recording], source: str) -> None:
+async def flat_out(url: str, recordings: list[Recording], source: str) -> None:
     seconds, began = sum(recording.seconds for recording in recordings), time.perf_counter()
     transcripts = await speech.transcribe(url, recordings)
     ours = seconds / (time.perf_counter() - began)
     peer = TransformersParakeet(source)
     theirs = max(seconds / peer.seconds(recordings, batch) for batch in (1, 8))
     show(f"Times real time, on {seconds:.0f} s of speech", ours, theirs)
-    errors = speech.word_error_rate((each.text for each in recordings), (each.text for each in transcripts))
+    errors = word_error_rate((each.text for each in recordings), (each.text for each in transcripts))
     print(f"Word error rate: {errors:.2f}%")
 
 
-async def partials(url: str, recordings: list[speech.Recording], busy_clients: int) -> None:
+async def partials(url: str, recordings: list[Recording], busy_clients: int) -> None:
     async def keep_generating() -> None:
         async with text.client(url) as http:
             while True:
@@ -118,7 +119,7 @@ async def main() -> None:
     for name, part in (("text", throughput), ("beams", beams), ("prefix", prefix)):
         if name in arguments.parts:
             await part(arguments.url, TransformersText(arguments.llm))
-    recordings = speech.read_recordings(arguments.recordings, arguments.set)
+    recordings = read_recordings(arguments.recordings, arguments.set)
     if "partials" in arguments.parts:
         for busy_clients in (0, 16):
             await partials(arguments.url, recordings, busy_clients)

@@ -18,7 +18,8 @@ from websockets import WebSocketException
 from load_tests.cluster import ROOT
 from load_tests.triton import CHUNK, chunks, output
 from parley.bench import text
-from parley.bench.speech import END, cut, open_stream, read_recordings
+from parley.bench.recordings import cut, read_recordings
+from parley.bench.speech import END, open_stream
 
 RATE, FRAME_SECONDS = 16000, 0.1
 REPLY = {"text_input": "Once upon a time", "max_tokens": 96, "ignore_eos": True, "return_log_probs": True, "seed": 7}

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 import psutil
 
 from load_tests.cluster import ROOT, Served, served, small_config
-from load_tests.report import processor
+from load_tests.report import conclude, processor
 from parley.bench import speech, text
 
 TOKENS, FRAMES, FRAME_BYTES, FRAME_SECONDS = 1000, 200, 3200, 0.1
@@ -25,7 +25,7 @@ async def _spent(server: Served, work: Awaitable[object]) -> tuple[float, float]
     return _used(server) - before, time.perf_counter() - began
 
 
-async def _measure(server: Served) -> None:
+async def _measure(server: Served) -> dict[str, bool]:
     async def generate(clients: int, tokens: int) -> None:
         async with text.client(server.url) as http:
             asked = (text.generate_stream(http, text_input="Go", max_tokens=tokens) for _ in range(clients))
@@ -42,22 +42,25 @@ async def _measure(server: Served) -> None:
     await asyncio.gather(generate(2, 100), call(2, 30))
     used, seconds = await _spent(server, asyncio.sleep(10))
     print(f"At rest the server uses {(resting := used / seconds):.1%} of a core. Beyond that:")
-    for what, count, work in (
-        ("streamed token, 1 client", TOKENS, generate(1, TOKENS)),
-        ("streamed token, 16 clients", 16 * TOKENS, generate(16, TOKENS)),
-        ("audio frame of 100 ms, 50 callers", 50 * FRAMES, call(50, FRAMES)),
+    targets = {}
+    for what, most, count, work in (
+        ("streamed token, 1 client", 0.2, TOKENS, generate(1, TOKENS)),
+        ("streamed token, 16 clients", 0.2, 16 * TOKENS, generate(16, TOKENS)),
+        ("audio frame of 100 ms, 50 callers", 0.6, 50 * FRAMES, call(50, FRAMES)),
     ):
         used, seconds = await _spent(server, work)
-        print(f"{1000 * (used - resting * seconds) / count:.3f} ms for each {what}", flush=True)
+        print(f"{(cost := 1000 * (used - resting * seconds) / count):.3f} ms for each {what}", flush=True)
+        targets[f"at most {most} ms for each {what}"] = cost <= most
+    return targets
 
 
-def measure() -> None:
+def measure() -> dict[str, bool]:
     config = small_config()
     config["applications"][0]["import_path"] = "load_tests.hollow:build"
     with served(config, environment={"PYTHONPATH": str(ROOT)}) as server:
-        asyncio.run(_measure(server))
+        return asyncio.run(_measure(server))
 
 
 if __name__ == "__main__":
     print(processor())
-    measure()
+    conclude(measure())

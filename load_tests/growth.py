@@ -1,4 +1,4 @@
-"""Time and memory at a usual size and at ten times that."""
+"""Time and memory at a usual size and at ten times that. The server should be new, or old pages would hide growth."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 import psutil
 
+from engines.tasks import together
 from load_tests.cluster import Served
 from parley.bench import speech, text
 from parley.bench.recordings import Recording, cut
@@ -28,7 +29,7 @@ async def _cost(server: Served, work: Awaitable[object]) -> tuple[float, float]:
 
 
 async def measure(server: Served, recordings: list[Recording]) -> None:
-    prompts, rate = text.Prompts(), recordings[0].rate
+    rate = recordings[0].rate
     samples = np.concatenate([recording.samples for recording in recordings[:4]])
 
     async def upload(seconds: int) -> None:
@@ -36,20 +37,25 @@ async def measure(server: Served, recordings: list[Recording]) -> None:
         assert (await speech.stream(server.url, [*frames, speech.END], sample_rate=rate)).text
 
     async def streams(count: int) -> None:
-        frames: list[bytes | str] = [bytes(4 * rate), speech.END]
-        for heard in await asyncio.gather(*(speech.stream(server.url, frames) for _ in range(count))):
-            assert heard.ending["type"] == "done"
+        all_open = asyncio.Barrier(count)
+
+        async def one() -> None:
+            async with speech.open_stream(server.url, sample_rate=rate, partials=False) as socket:
+                await socket.recv()
+                await socket.send(samples[: 2 * rate].tobytes())
+                await all_open.wait()
+                await socket.send(speech.END)
+                assert (await speech.listen(socket)).text
+
+        await together(one() for _ in range(count))
 
     async def ask(requests: int, tokens: int) -> None:
         async with text.client(server.url) as http:
-            body = {"max_tokens": 4, "ignore_eos": True}
-            await asyncio.gather(
-                *(text.generate_stream(http, "llm", text_input=prompts(tokens), **body) for _ in range(requests))
-            )
+            await text.under_load(http, "llm", requests, tokens, 4, rounds=1)
 
     kinds: list[tuple[str, int, Callable[[int], Awaitable[None]]]] = [
         ("seconds of audio", 40, upload),
-        ("open streams", 40, streams),
+        ("open streams", 20, streams),
         ("queued requests", 25, lambda count: ask(count, 16)),
         ("tokens of prompt", 400, lambda tokens: ask(1, tokens)),
     ]

@@ -1,4 +1,4 @@
-"""The processor's own limits, which no engine can pass."""
+"""The processor's limits: memory's bandwidth, and the arithmetic of each format."""
 
 import time
 from collections.abc import Callable

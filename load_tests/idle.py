@@ -10,7 +10,8 @@ from contextlib import AsyncExitStack
 from load_tests.clients import FRAME_SECONDS, RATE, speech
 from load_tests.cluster import Served, served, small_config
 from load_tests.report import conclude, footprint, processor
-from parley.bench.speech import END, cut, open_stream, stream
+from parley.bench.recordings import cut
+from parley.bench.speech import END, open_stream, stream
 
 
 async def delay(url: str) -> float:

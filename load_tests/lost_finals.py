@@ -16,7 +16,7 @@ from load_tests.cluster import Served, served, small_config
 from load_tests.random_models import save_tiny_recogniser
 from load_tests.report import conclude, footprint, processor
 from load_tests.triton import chunks, output
-from parley.bench.speech import read_recordings
+from parley.bench.recordings import read_recordings
 
 STREAMS, RATE = 10, 16000
 SLOWER_AT_MOST, GROWTH_AT_MOST = 1.1, 1.05

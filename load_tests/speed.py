@@ -22,14 +22,16 @@ from engines.kernels import formats
 from engines.types import ModelSpec
 from load_tests import front, growth, hardware
 from load_tests.cluster import Served, served, small_config
-from load_tests.report import processor, show
+from load_tests.peers.plain import TransformersText
+from load_tests.report import conclude, processor, show
 from parley.bench import plot, speech, text
 from parley.bench.recordings import Recording, read_recordings, word_error_rate
 
 LLM, ASR = "HuggingFaceTB/SmolLM2-135M-Instruct", "nvidia/parakeet-tdt-0.6b-v3"
 PARTS = "text", "speech", "accuracy", "live", "growth", "front"
 PROMPT_TOKENS = NEW_TOKENS = 64
-CLIENTS, ROUNDS = (1, 4, 16), 3  # each side's best round counts
+CLIENTS, ROUNDS, SPEECH_ROUNDS = (1, 4, 16), 3, 2  # each side's best round counts
+TEXT_TARGETS, SPEECH_TARGET = {"none": 1.2, "int8": 1.5}, 1.2
 RIVALS = {"none": (("F16", "BF16"), "float32"), "int8": (("F16", "BF16", "Q8_0"), "int8")}
 ENCODER_FRAMES_PER_SECOND = 12.5
 
@@ -41,6 +43,9 @@ class Run:
     threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     seconds: dict[str, dict[int, float]] = field(default_factory=dict)  # for a round of text, by engine and clients
     multiples: dict[str, float] = field(default_factory=dict)  # of real time, by engine
+    errors: dict[str, list[float]] = field(default_factory=dict)  # by set: for `none`, and then for int8
+    perplexities: list[float] = field(default_factory=list)
+    targets: dict[str, bool] = field(default_factory=dict)
 
     @property
     def clean(self) -> list[Recording]:
@@ -48,6 +53,10 @@ class Run:
 
     def rate(self, engine: str, clients: int) -> float:
         return clients * NEW_TOKENS / self.seconds[engine][clients]
+
+    def compare(self, what: str, ours: float, theirs: float, peer: str, target: float) -> None:
+        show(what, ours, theirs, peer)
+        self.targets[f"{what}, at least {target:.2f} times {peer}"] = ours >= target * theirs
 
 
 def checkpoint(source: str) -> Path:
@@ -74,7 +83,8 @@ def time_peers(run: Run, work: Path) -> None:
         print(f"llama.cpp {kind}:", *(f"{run.rate(f'llama.cpp {kind}', n):.1f} at {n};" for n in CLIENTS), flush=True)
     lengths = [recording.seconds for recording in run.clean]
     for _, kind in RIVALS.values() if "speech" in run.parts else ():
-        run.multiples[kind] = sum(lengths) / OnnxEncoder(checkpoint(ASR), work, kind, run.threads).seconds(lengths)
+        encoder = OnnxEncoder(checkpoint(ASR), work, kind, run.threads)
+        run.multiples[kind] = sum(lengths) / min(encoder.seconds(lengths) for _ in range(SPEECH_ROUNDS))
 
 
 async def time_text(run: Run, url: str, quantization: str) -> None:
@@ -84,25 +94,46 @@ async def time_text(run: Run, url: str, quantization: str) -> None:
             loads = [await text.under_load(http, "llm", clients, PROMPT_TOKENS, NEW_TOKENS, 1) for _ in range(ROUNDS)]
             own[clients] = clients * NEW_TOKENS / max(load.tokens_per_second for load in loads)
             rate, peer = max((run.rate(f"llama.cpp {kind}", clients), kind) for kind in RIVALS[quantization][0])
-            show(f"Tokens a second at {clients}", run.rate(name, clients), rate, f"llama.cpp {peer}")
+            what, target = f"{name}, tokens a second at {clients}", TEXT_TARGETS[quantization]
+            run.compare(what, run.rate(name, clients), rate, f"llama.cpp {peer}", target)
 
 
 async def time_speech(run: Run, url: str, quantization: str) -> None:
-    for name, recordings in run.sets.items():
-        if recordings is not run.clean and "accuracy" not in run.parts:
-            continue
+    name, times = f"Parley {quantization}", []
+    for _ in range(SPEECH_ROUNDS):
         began = time.perf_counter()
-        transcripts = await speech.transcribe(url, recordings)
-        if recordings is run.clean:
-            multiple = sum(each.seconds for each in recordings) / (time.perf_counter() - began)
-            run.multiples[f"Parley {quantization}"] = multiple
-            if (peer := RIVALS[quantization][1]) in run.multiples:
-                show(f"Times real time on {name}", multiple, run.multiples[peer], f"ONNX Runtime {peer}")
-        errors = word_error_rate((each.text for each in recordings), (each.text for each in transcripts))
-        print(f"Word error rate on {name}: {errors:.2f}%", flush=True)
+        await speech.transcribe(url, run.clean)
+        times.append(time.perf_counter() - began)
+    run.multiples[name] = multiple = sum(each.seconds for each in run.clean) / min(times)
+    if (peer := RIVALS[quantization][1]) in run.multiples:
+        run.compare(f"{name}, times real time", multiple, run.multiples[peer], f"ONNX Runtime {peer}", SPEECH_TARGET)
 
 
-async def perplexity(url: str) -> None:
+async def accuracy(run: Run, url: str, quantization: str) -> None:
+    for name, recordings in run.sets.items():
+        transcripts, errors = await speech.transcribe(url, recordings), run.errors.setdefault(name, [])
+        errors.append(word_error_rate((each.text for each in recordings), (each.text for each in transcripts)))
+        print(f"Word error rate on {name}: {errors[-1]:.2f}%", flush=True)
+        if quantization == "int8":
+            run.targets[f"int8 within 0.3 points on {name}"] = errors[1] <= errors[0] + 0.3
+    run.perplexities.append(await perplexity(url))
+    if quantization == "int8":
+        run.targets["int8 within 1% in perplexity"] = run.perplexities[1] <= 1.01 * run.perplexities[0]
+    else:
+        run.targets["greedy text equals transformers'"] = await equals_transformers(url)
+
+
+async def equals_transformers(url: str) -> bool:
+    peer, prompts = TransformersText(LLM), [" ".join(topics[topic].split()[:20]) for topic in sorted(topics)[::20]]
+    async with text.client(url) as http:
+        for prompt in prompts:
+            reply = await text.generate_stream(http, text_input=prompt, max_tokens=24, echo=False)
+            if "".join(event["text_output"] for event in reply.events) != peer.continuation(prompt, 24):
+                return False
+    return True
+
+
+async def perplexity(url: str) -> float:
     """On the starts of topics of Python's reference manual, which every Python has."""
     logprobs = []
     async with text.client(url) as http:
@@ -110,16 +141,18 @@ async def perplexity(url: str) -> None:
             body = {"model": "llm", "prompt": " ".join(topics[topic].split()[:150]), "max_tokens": 0}
             reply = (await http.post("/v1/completions", json=body | {"echo": True, "logprobs": 0})).raise_for_status()
             logprobs += reply.json()["choices"][0]["logprobs"]["token_logprobs"][1:]
-    print(f"Perplexity over {len(logprobs)} tokens: {math.exp(-statistics.fmean(logprobs)):.3f}", flush=True)
+    result = math.exp(-statistics.fmean(logprobs))
+    print(f"Perplexity over {len(logprobs)} tokens: {result:.3f}", flush=True)
+    return result
 
 
 @contextlib.asynccontextmanager
-async def replying(url: str) -> AsyncIterator[list[float]]:
+async def replying(url: str, tokens: int) -> AsyncIterator[list[float]]:
     """One client that asks again and again. Yields the list that gathers the times of its tokens."""
     times: list[float] = []
 
     async def ask() -> None:
-        body = {"text_input": "Once", "max_tokens": 256, "ignore_eos": True}
+        body = {"text_input": "Once", "max_tokens": tokens, "ignore_eos": True}
         async with text.client(url) as http:
             while True:
                 async with http.stream("POST", "/v2/models/llm/generate_stream", json=body) as response:
@@ -135,41 +168,46 @@ async def replying(url: str) -> AsyncIterator[list[float]]:
 
 
 async def live(run: Run, url: str, quantization: str) -> None:
-    rates = []
+    name, rates = f"Parley {quantization}", []
     for beside in (asyncio.sleep(10), speech.live_streams(url, run.clean, 1, 15)):
-        async with replying(url) as times:
+        async with replying(url, 256) as times:
             await beside
         rates.append(len(times) / (times[-1] - times[0]))
-    show("Tokens a second beside one caller", rates[1], rates[0], "alone")
-    async with replying(url) as times, text.client(url) as http:
+    run.compare(f"{name}, tokens a second beside one caller", rates[1], rates[0], "alone", 0.5)
+    async with replying(url, 4000) as times, text.client(url) as http:
         await text.generate_stream(http, text_input=text.Prompts()(2000), max_tokens=1)
         await asyncio.sleep(0.2)
     longest = max(later - earlier for earlier, later in itertools.pairwise(times))
     print(f"While a prompt of 2,000 tokens is read, a running reply waits {1000 * longest:.0f} ms at most", flush=True)
+    run.targets[f"{name}, a long prompt stalls a reply for 250 ms at most"] = longest <= 0.25
 
     def report(trial: speech.Live) -> None:
         print(f"{trial.streams} live streams: a median {trial.median:.2f} s after the pause, 95th {trial.p95:.2f} s")
 
-    multiple = run.multiples[f"Parley {quantization}"]
+    multiple = run.multiples[name]
     held = await speech.most_streams(url, run.clean, math.ceil(multiple / 3), 25, report=report)
-    show("Live streams held", held, multiple, "times real time")
+    run.compare(f"{name}, live streams held", held, multiple, "its multiple of real time", 1 / 3)
 
 
 async def on_server(run: Run, server: Served, quantization: str) -> None:
     if "text" in run.parts:
         await time_text(run, server.url, quantization)
-    if {"speech", "accuracy", "live"} & set(run.parts):
+    if {"speech", "live"} & set(run.parts):
         await time_speech(run, server.url, quantization)
     if "accuracy" in run.parts:
-        await perplexity(server.url)
+        await accuracy(run, server.url, quantization)
     if "live" in run.parts:
         await live(run, server.url, quantization)
-    if "growth" in run.parts and quantization == "int8":
-        await growth.measure(server, run.clean)
+
+
+def serving(quantization: str) -> contextlib.AbstractContextManager[Served]:
+    llm, asr = {"task": "generate", "source": LLM}, {"task": "transcribe", "source": ASR}
+    models = {name: model | {"quantization": quantization} for name, model in (("llm", llm), ("asr", asr))}
+    return served(small_config(models=models))
 
 
 def show_limits(run: Run) -> None:
-    """Only the products with weights count as work."""
+    """Only the products with weights count as work. Pauses that the detector skips count as if they were heard."""
     llm, asr = sizes(LLM), sizes(ASR)
     weights, head = sum(llm.values()), llm["model.embed_tokens.weight"]
     per_reply = 2 * ((weights - head) * (PROMPT_TOKENS + NEW_TOKENS - 1) + head * NEW_TOKENS)
@@ -179,12 +217,13 @@ def show_limits(run: Run) -> None:
         if name in run.seconds:
             peak = hardware.operations_per_second(formats.INT8_PAIRS if int8 else formats.BFLOAT16, run.threads) / 1e9
             read = weights * (1 if int8 else 2) * NEW_TOKENS / run.seconds[name][1]
+            work = 16 * per_reply / run.seconds[name][16] / 1e9
             show(f"{name}, GB a second of weights at 1", read / 1e9, bandwidth, "memory")
-            show(f"{name}, GFLOP a second at 16", 16 * per_reply / run.seconds[name][16] / 1e9, peak, "peak")
+            show(f"{name}, GFLOP a second at 16", work, peak, "its format's peak")
         if name in run.multiples:
             peak = hardware.operations_per_second(formats.fastest(int8), run.threads) / 1e9
             work = 2 * encoder * ENCODER_FRAMES_PER_SECOND * run.multiples[name]
-            show(f"{name}, GFLOP a second of speech", work / 1e9, peak, "peak")
+            show(f"{name}, GFLOP a second of speech", work / 1e9, peak, "its format's peak")
 
 
 def main() -> None:
@@ -202,18 +241,19 @@ def main() -> None:
     print(processor(), flush=True)
     if {"text", "speech"} & set(run.parts):
         time_peers(run, arguments.work)
-    for quantization in RIVALS if set(run.parts) - {"front"} else ():
-        print(f"\nquantization: {quantization}", flush=True)
-        llm, asr = {"task": "generate", "source": LLM}, {"task": "transcribe", "source": ASR}
-        models = {name: model | {"quantization": quantization} for name, model in (("llm", llm), ("asr", asr))}
-        with served(small_config(models=models)) as server:
+    for quantization in RIVALS if set(run.parts) - {"growth", "front"} else ():
+        with serving(quantization) as server:
             asyncio.run(on_server(run, server, quantization))
-    print()
-    show_limits(run)
+    if run.seconds or run.multiples:
+        show_limits(run)
+    if "growth" in run.parts:
+        with serving("int8") as server:
+            asyncio.run(growth.measure(server, run.clean))
     if "front" in run.parts:
-        front.measure()
+        run.targets |= front.measure()
     if series := {name: [(run.rate(name, n), own[n], n) for n in CLIENTS] for name, own in run.seconds.items()}:
         plot.draw(arguments.plot, f"SmolLM2-135M, {PROMPT_TOKENS} + {NEW_TOKENS} tokens. {processor()}", series)
+    conclude(run.targets)
 
 
 if __name__ == "__main__":

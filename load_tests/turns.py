@@ -9,7 +9,8 @@ import numpy as np
 from load_tests.cluster import served, small_config
 from load_tests.report import processor
 from parley.bench import text
-from parley.bench.speech import END, Recording, cut, read_recordings, stream
+from parley.bench.recordings import Recording, cut, read_recordings
+from parley.bench.speech import END, stream
 
 FRAME_SECONDS, GAP_SECONDS, PAUSE_SECONDS = 0.02, 1.5, 0.5
 RECOGNISERS = "nvidia/parakeet-tdt-0.6b-v3", "facebook/wav2vec2-base-960h", "openai/whisper-base"

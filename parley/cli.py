@@ -25,5 +25,14 @@ def main(words: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as in `parley generate … | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        _discard_output()
         sys.exit(141)
+    except OSError as error:  # as on a full disk
+        complain(error)
+        _discard_output()
+        sys.exit(1)
+
+
+def _discard_output() -> None:
+    """Or Python's last flush would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -111,7 +111,7 @@ FORMATS = FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, INT8_PAIRS, INT8_QUADS
 
 
 def exact(dtype: torch.dtype) -> Format:
-    return next(each for each in FORMATS if each.stored == dtype)
+    return next((each for each in FORMATS if each.stored == dtype), FLOAT32)
 
 
 def of_element(numba_type: Any) -> Format:

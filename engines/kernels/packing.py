@@ -14,11 +14,12 @@ from numba.extending import intrinsic
 from engines.kernels import formats
 from engines.kernels.formats import Format
 from engines.kernels.pointers import I64, at, recast
-from engines.kernels.rowwise import ROUNDER, copy
+from engines.kernels.rowwise import ROUNDER, copy, sum_of_sizes
 from engines.kernels.target import LANES, PANEL, aligned_zeros, kernel
 from engines.kernels.tile import FIRST_SUM, SCALE
 
 FACTOR_BYTES = 2 * 4 * PANEL
+LARGEST_SUM = 0.99 * 2**31
 MARGIN = 16  # words before each row of inputs. It also keeps rows from falling on the same few cache sets
 
 
@@ -108,8 +109,12 @@ def _to_integers(row: np.ndarray, group: int, words: Any) -> None:
     bits, largest = recast(at(row, (0,)), int32), int32(0)
     for i in range(len(row)):
         largest = max(largest, int32(bits[i] & 0x7FFFFFFF))  # as bits, so that a NaN wins and reaches the outputs
-    most = 127 if group == 4 else min(2**15 - 1, (2**31 - 1) // (127 * len(row)))  # so that no sum overflows
-    words[SCALE] = np.int32(max(largest, int32(0x10000000))).view(np.float32) / float32(most)
+    size, most = np.int32(max(largest, int32(0x10000000))).view(np.float32), 127 if group == 4 else 2**15 - 1
+    if group == 2:
+        spread = sum_of_sizes(row) / size
+        while most and 127 * (most * spread + len(row)) > LARGEST_SUM:
+            most >>= 1
+    words[SCALE] = size / float32(most)
     factor, total = float32(1) / words[SCALE], int32(0)
     if group == 2:
         for i in range(len(row)):

@@ -69,6 +69,14 @@ def _sum_of_squares(row: np.ndarray) -> Any:
     return total
 
 
+@kernel(fastmath=ANY_ORDER)
+def sum_of_sizes(row: np.ndarray) -> Any:
+    total = float32(0)
+    for i in range(len(row)):
+        total += abs(row[i])
+    return total
+
+
 @kernel()
 def softmax(row: np.ndarray) -> None:
     """In place."""

@@ -24,6 +24,7 @@ def why_unsupported(config: Any) -> str | None:
     if (
         shape != (3, 2, "silu")
         or config.subsampling_factor < 4
+        or config.conv_kernel_size % 2 == 0
         or config.num_key_value_heads != config.num_attention_heads
     ):
         return "its encoder is not the usual FastConformer"

@@ -18,6 +18,7 @@ from engines.speech.kernel_conformer import KernelConformer, linear
 from engines.speech.paths import Decoded, Emission, Path, choose_forks, collapse, splice
 from engines.speech.recogniser import PASS_SECONDS, Heard, Hints, Speller, with_rivals
 from engines.speech.weights import Weights
+from engines.types import Code, ParleyError
 
 
 def _two_likeliest(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -141,6 +142,8 @@ class KernelParakeet:
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Heard]]:
         encoded, bounds = yield from self.encoder.encode(clips)
         projected, biases = np.ascontiguousarray(self._decoder.project(encoded)), self._speller.biases(hints)
+        if not np.isfinite(projected).all():
+            raise ParleyError(Code.INTERNAL, "The model produced values that are not finite numbers.")
         decoded = yield from self._decoder.decode(projected, bounds, biases, with_rivals(hints))
 
         def decoder(clip: int) -> Decoder:

@@ -103,7 +103,10 @@ class Scheduler(Generic[Owner]):
         budget, index, preemptions = min(most_tokens, self._step_tokens), 0, self.preemptions
         self._make_way()
         while budget and (index < len(self._running) or (preemptions == self.preemptions and self._admit())):
-            planned = self._plan(self._running[index], budget)
+            group = self._running[index]
+            # Even an urgent prompt leaves the replies behind it their next tokens.
+            left = sum(later.width for later in self._running[index + 1 :]) if group.sequences[0].pending > 1 else 0
+            planned = self._plan(group, max(1, budget - left))
             chunks += planned
             budget -= sum(len(chunk.tokens) for chunk in planned)
             index += 1

@@ -1,4 +1,4 @@
-"""ONNX Runtime on Parakeet's encoder alone. Features, voice detection and the decoder are left out, in its favour."""
+"""ONNX Runtime on Parakeet's encoder alone. It has no features, detector or decoder to run, and skips no pause."""
 
 import time
 from pathlib import Path

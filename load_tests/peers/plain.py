@@ -6,13 +6,18 @@ import numpy as np
 import torch
 import transformers
 
-from parley.bench.speech import Recording
+from parley.bench.recordings import Recording
 
 
 class TransformersText:
     def __init__(self, source: str) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+    def continuation(self, prompt: str, new_tokens: int) -> str:
+        inputs = self.tokenizer(prompt, return_tensors="pt")
+        (tokens,) = self._model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)
+        return self.tokenizer.decode(tokens[inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
     def seconds(self, prompts: list[str], new_tokens: int, beams: int = 1) -> float:
         """One static batch, of prompts of equal length."""

@@ -15,11 +15,9 @@ from websockets import ConnectionClosed
 from websockets.asyncio.client import ClientConnection, connect
 
 from engines.tasks import together
-from parley.bench.recordings import Recording, cut, read_recordings, read_table, word_error_rate
+from parley.bench.recordings import Recording, cut
 from parley.client.address import Address
 from parley.client.errors import ClientError
-
-__all__ = ["Recording", "cut", "read_recordings", "read_table", "word_error_rate"]  # wanted wherever these calls are
 
 END, FLUSH = json.dumps({"type": "end"}), json.dumps({"type": "flush"})
 FRAME_SECONDS = 0.1
@@ -39,12 +37,13 @@ class Transcript:
 
     @property
     def ending(self) -> dict[str, Any]:
-        return self.messages[-1]
+        return self.messages[-1] if self.messages else {"type": "none"}
 
     @property
     def text(self) -> str:
         if self.ending["type"] != "done":
-            raise ClientError(self.ending.get("code", "unavailable"), f"The stream ended with {self.ending}")
+            cause = self.ending.get("message", "The stream was cut short: see the server's log.")
+            raise ClientError(self.ending.get("code", "unavailable"), cause)
         return self.ending["text"]
 
     def of(self, kind: str) -> list[dict[str, Any]]:

@@ -41,8 +41,9 @@ class Address:
         return bool(re.fullmatch(r"localhost|::1|(127|0)(\.\d+){3}", urlsplit(self.url).hostname or ""))
 
     def stream_url(self, model: str, query: dict[str, object]) -> str:
-        given = urlencode({name: value for name, value in query.items() if value is not None}, doseq=True)
-        return f"{self.url.replace('http', 'ws', 1)}{model_path(model)}/stream?{given}"
+        given = {name: value for name, value in query.items() if value is not None}
+        encoded = urlencode(given, doseq=True, errors="replace")
+        return f"{self.url.replace('http', 'ws', 1)}{model_path(model)}/stream?{encoded}"
 
 
 def model_path(model: str) -> str:

@@ -30,12 +30,15 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None, timeout: float | None = 600) -> None:
         self.address = address = Address.read(url, api_key)
-        self._http = httpx.Client(
-            headers=address.headers,
-            timeout=httpx.Timeout(timeout, connect=10),
-            limits=httpx.Limits(max_connections=None),
-            trust_env=not address.local,
-        )
+        try:
+            self._http = httpx.Client(
+                headers=address.headers,
+                timeout=httpx.Timeout(timeout, connect=10),
+                limits=httpx.Limits(max_connections=None),
+                trust_env=not address.local,
+            )
+        except (ImportError, ValueError) as error:
+            raise ClientError("unreachable", f"The proxy that the environment names cannot be used: {error}") from None
         self._models: dict[Task, str] = {}
 
     def __enter__(self) -> Self:
@@ -87,7 +90,7 @@ class Client:
 
     def live(
         self,
-        audio: Iterable[bytes],
+        audio: Iterable[bytes] | bytes,
         *,
         sample_rate: int = 16000,
         encoding: Encoding = "pcm_s16le",
@@ -105,7 +108,8 @@ class Client:
             raise ClientError("unsupported", "The client mixes channels down: open a stream for each one.")
         tape = Tape(channels * SAMPLE_BYTES[encoding], sample_rate, int(buffer_mb * 2**20))
         query = options | {"sample_rate": sample_rate, "encoding": encoding, "channels": channels}
-        return LiveStream(self.address, model or self.model("transcribe"), query, tape, retries).events(audio)
+        stream = LiveStream(self.address, model or self.model("transcribe"), query, tape, retries)
+        return stream.events([audio] if isinstance(audio, bytes) else audio)
 
     def status(self) -> Status:
         status: Status = self._json("GET", "/v2/status")

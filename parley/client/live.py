@@ -20,6 +20,7 @@ from parley.client.types import Done, Final, Partial, Word
 
 PASSING = {"unreachable", "unavailable", "overloaded", "correlation_id_in_use"}  # the last is our own lost connection
 FIRST_WAIT, LONGEST_WAIT = 0.25, 15.0
+KEEPALIVE_SECONDS = 5.0
 SOUND_SECONDS = 60  # a connection that lasted this long had recovered, even if nobody spoke
 
 Event = Partial | Final | Done
@@ -95,10 +96,16 @@ class LiveStream:
 
     def _send(self, socket: ClientConnection, ticket: object) -> None:
         with suppress(ConnectionClosed):  # the receiving side has the reason
-            while frame := self._tape.play(ticket):
+            while frame := self._next_frame(ticket):
                 socket.send(frame)
             if frame is not None:
                 socket.send(json.dumps({"type": "end"}))
+
+    def _next_frame(self, ticket: object) -> bytes | str | None:
+        try:
+            return self._tape.play(ticket, KEEPALIVE_SECONDS)
+        except TimeoutError:  # as with a muted microphone
+            return json.dumps({"type": "keepalive"})
 
     def _read(self, message: dict[str, Any]) -> Partial | Final | None:
         if message["type"] == "error":

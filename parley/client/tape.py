@@ -1,13 +1,15 @@
 """The audio of a live stream that no final covers yet, which is what a new connection must send again."""
 
+import math
 import threading
+import time
 from collections.abc import Iterable
 
 FRAME_BYTES = 256 << 10
 CONTAINERS = b"RIFF", b"RF64", b"OggS", b"\x1aE\xdf\xa3", b"fLaC"  # the server decodes these itself
-# With half of the tape in use, a source is read at this many times real time, so that finals can keep up with a file.
-# It cannot wait for them, since silence has none.
-SLOWED_PACE = 10
+# With half of the tape in use, a source waits for finals, so that they can keep up with a file. Silence has none, so
+# this long after the last one it goes on, at this many times real time.
+PATIENCE_SECONDS, SLOWED_PACE = 20, 10
 
 
 class Tape:
@@ -17,6 +19,7 @@ class Tape:
         self._sample_bytes, self._per_second, self._most = sample_bytes, sample_bytes * sample_rate, most_bytes
         self._held, self._head = bytearray(), b""
         self._first = self._played = 0
+        self._released_at = -math.inf
         self._player: object = None
         self._changed = threading.Condition()
         self._ended = self._closed = False
@@ -51,10 +54,11 @@ class Tape:
             self._changed.notify_all()
             return self._player
 
-    def play(self, ticket: object) -> bytes | None:
+    def play(self, ticket: object, timeout: float | None = None) -> bytes | None:
         """The next frame; an empty one at the end of the audio; None once the ticket has ended."""
         with self._changed:
-            self._changed.wait_for(lambda: self._player is not ticket or self._ended or self._unplayed > 0)
+            if not self._changed.wait_for(lambda: self._player is not ticket or self._ended or self._unplayed, timeout):
+                raise TimeoutError
             if self._player is not ticket:
                 return None
             start = self._played - self._first
@@ -67,6 +71,7 @@ class Tape:
         """Nothing before this sample is needed again."""
         with self._changed:
             self._drop(min(self._played, sample * self._sample_bytes) - self._first)
+            self._released_at = time.monotonic()
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -88,10 +93,11 @@ class Tape:
             self._held += data
             self._head += data[: 4 - len(self._head)]
             self._changed.notify_all()
-            if not self.in_container:
-                self._changed.wait_for(
-                    lambda: self._closed or len(self._held) < self._most / 2, len(data) / self._per_second / SLOWED_PACE
-                )
+            due = time.monotonic() + len(data) / self._per_second / SLOWED_PACE
+            while not (self.in_container or self._closed or len(self._held) < self._most / 2):
+                if (left := max(due, self._released_at + PATIENCE_SECONDS) - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(left)
 
     def _drop(self, count: int) -> None:
         if count > 0:

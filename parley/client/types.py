@@ -65,6 +65,7 @@ class Worker(TypedDict):
     requests: int
     sequences: int
     kv_blocks_in_use: int
+    busy_seconds: float
 
 
 class Status(TypedDict):

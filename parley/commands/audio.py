@@ -1,6 +1,7 @@
 """The audio that `parley transcribe` sends: a file or a pipe, decoded here so that its stream can resume."""
 
 import os
+import select
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -68,7 +69,14 @@ def of_pipe(sample_rate: int, encoding: Encoding, channels: int) -> Audio:
 def _until_interrupted() -> Callable[[int], bytes]:
     """The first Ctrl-C ends the audio, so that the last words still come."""
     signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
-    return lambda most: b"" if signal.getsignal(signal.SIGINT) is signal.default_int_handler else os.read(0, most)
+
+    def read(most: int) -> bytes:
+        while signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            if select.select([0], [], [], 0.1)[0]:
+                return os.read(0, most)
+        return b""
+
+    return read
 
 
 def _decoded(blocks: Iterator[containers.Block]) -> Audio:

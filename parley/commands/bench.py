@@ -78,8 +78,9 @@ def bench(
         TimeoutError,
     ) as error:
         raise CommandError(f"{client.address.url} stopped answering ({error!r}): see the server's log.") from None
-    if as_json:
-        write(json_line(results))
+    finally:
+        if as_json and results:
+            write(json_line(results))
 
 
 async def _text(

@@ -1,6 +1,5 @@
 """`parley import-triton`."""
 
-import sys
 from pathlib import Path
 
 import yaml
@@ -11,6 +10,7 @@ from app.validation import did_you_mean, shown
 from engines.types import SetupError
 from parley.commands import CommandError
 from parley.commands.serve import packaged_config
+from parley.terminal import note, write
 
 
 def import_triton(repository: Path, sources: list[str], output: Path | None) -> None:
@@ -28,7 +28,7 @@ def import_triton(repository: Path, sources: list[str], output: Path | None) -> 
     config["applications"][0]["args"] |= {"models": models} | limits
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     if output is None:
-        sys.stdout.write(text)
+        write(text)
     else:
         try:
             with output.open("x", encoding="utf-8") as file:
@@ -43,7 +43,8 @@ def import_triton(repository: Path, sources: list[str], output: Path | None) -> 
         for name, what in imported.unloadable.items()
         if name not in given
     ]
-    print(*notes, sep="\n", file=sys.stderr)
+    for line in notes:
+        note(line)
 
 
 def _source(argument: str, names: dict[str, str]) -> tuple[str, str]:

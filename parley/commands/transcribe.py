@@ -1,5 +1,6 @@
 """`parley transcribe`."""
 
+import errno
 import shutil
 import sys
 from collections.abc import Iterator
@@ -11,12 +12,13 @@ from tqdm import tqdm
 
 from app import subtitles
 from engines.types import ParleyError
-from parley.client import Client, Done, Final, Partial
+from parley.client import Client, ClientError, Done, Final, Partial
 from parley.client.types import Encoding
 from parley.commands import CommandError, audio
 from parley.terminal import complain, json_line, note, visible, write
 
 PIPE = "-"
+_OF_ONE_FILE = {"invalid_audio", "too_large", "internal", "cannot_resume"}
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n:.0f} s of audio [{elapsed}<{remaining}]"
 
 
@@ -61,19 +63,25 @@ def transcribe(
                     )
                     with closing(events), closing(_Progress(name, source, bar=not (live or piped))) as progress:
                         pieces = _pieces(name, progress.follow(events), format, labelled=len(files) > 1 and not target)
-                        if target:
-                            target.write_text("".join(pieces), encoding="utf-8", errors="backslashreplace")
-                        for piece in pieces:
-                            with tqdm.external_write_mode():
-                                write(piece)
-            except BrokenPipeError:
-                raise
-            except (OSError, ParleyError) as error:  # of this file alone
+                        _put(pieces, target)
+            except (OSError, ParleyError, ClientError) as error:
+                if isinstance(error, ClientError) and error.code not in _OF_ONE_FILE:
+                    raise
+                if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.ENOSPC):
+                    raise
                 complain(
                     f"{error.filename or name}: {error.strerror}." if isinstance(error, OSError) else f"{name}: {error}"
                 )
                 failed = True
     sys.exit(failed)
+
+
+def _put(pieces: Iterator[str], target: Path | None) -> None:
+    """Piece by piece, so that a late failure loses nothing."""
+    with target.open("w", encoding="utf-8", errors="backslashreplace") if target else nullcontext() as file:
+        for piece in pieces:
+            with tqdm.external_write_mode():
+                write(piece, file)
 
 
 def _targets(files: list[str], format: str, folder: Path | None) -> list[Path | None]:
@@ -101,11 +109,7 @@ def _pieces(name: str, events: Iterator[Final | Done], format: str, labelled: bo
     """Each as soon as its final has come; JSON's one line at the end."""
     finals = (event for event in events if isinstance(event, Final))
     if format == "json":
-        heard = list(events)
-        segments = [asdict(event) for event in heard if isinstance(event, Final)]
-        (duration,) = (event.duration for event in heard if isinstance(event, Done))
-        text = " ".join(segment["text"] for segment in segments)
-        yield json_line({"file": name, "text": text, "duration": duration, "segments": segments})
+        yield from _as_json(name, events)
     elif format == "ctm":
         recording = "_".join(_stem(name).split())
         for word in (word for final in finals for word in final.words):
@@ -114,6 +118,24 @@ def _pieces(name: str, events: Iterator[Final | Done], format: str, labelled: bo
         yield from (f"{name}: " * labelled + f"{final.text}\n" for final in finals)
     else:
         yield from {"srt": subtitles.srt_pieces, "vtt": subtitles.vtt_pieces}[format](finals)
+
+
+def _as_json(name: str, events: Iterator[Final | Done]) -> Iterator[str]:
+    """After a failure it has what was heard, and no duration."""
+    segments, duration, failure = [], None, None
+    try:
+        for event in events:
+            if isinstance(event, Final):
+                segments.append(asdict(event))
+            else:
+                duration = event.duration
+    except (Exception, KeyboardInterrupt) as error:
+        failure = error
+    if segments or not failure:
+        text = " ".join(segment["text"] for segment in segments)
+        yield json_line({"file": name, "text": text, "duration": duration, "segments": segments})
+    if failure:
+        raise failure
 
 
 class _Progress:

@@ -3,6 +3,7 @@ import io
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def wire(server):
 @pytest.fixture(scope="module")
 def unbroken(running):
     with Client(running.url) as client:
-        return list(client.live([RAW], partials=False))
+        return list(client.live(RAW, partials=False))
 
 
 def test_it_imports_nothing_of_the_server():
@@ -142,3 +143,34 @@ def test_a_full_tape_gives_up_its_oldest_audio_but_sends_it_all():
 def test_the_examples(parley, example, arguments, expected):
     command = [sys.executable, ROOT / f"examples/{example}.py", *arguments]
     assert expected in subprocess.check_output(command, input=TRAIN.samples.tobytes(), timeout=120).decode()
+
+
+def test_a_source_waits_for_finals_that_lag(monkeypatch):
+    monkeypatch.setattr("parley.client.tape.PATIENCE_SECONDS", 600)
+    tape, data = Tape(sample_bytes=1, sample_rate=10**9, most_bytes=64), bytes(range(256))
+    ticket, sent = tape.rewind(0), bytearray()
+    tape.release(0)
+    threading.Thread(target=tape.record, args=([data],), daemon=True).start()
+    with pytest.raises(TimeoutError):
+        for frame in iter(lambda: tape.play(ticket, 0.5), b""):
+            sent += frame
+    assert len(sent) == 32
+    tape.release(32)
+    assert tape.play(ticket).startswith(data[32:48])
+    tape.close()
+
+
+def test_a_muted_microphone_keeps_its_stream(server, monkeypatch):
+    def microphone():
+        time.sleep(3)
+        yield TRAIN.samples.tobytes()
+
+    monkeypatch.setattr("parley.client.live.KEEPALIVE_SECONDS", 0.05)
+    with server.ingress(limits={"idle_seconds": 2}) as url, Client(url) as client:
+        assert "TRAIN" in next(client.live(microphone(), partials=False)).text
+
+
+def test_a_proxy_that_cannot_be_used_is_named(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "nonsense://127.0.0.1:1")
+    with pytest.raises(ClientError, match="proxy"):
+        Client("http://parley.invalid")

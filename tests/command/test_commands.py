@@ -2,6 +2,7 @@
 
 import io
 import json
+import site
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from app.settings import Settings
 from deployments import config_file
 from deployments.config_file import Overrides
+from deployments.environment import private_ray
 from engines.types import SetupError
 from load_tests.cluster import BIN, free_port
 from parley.commands.serve import welcome
@@ -88,6 +90,33 @@ def test_errors_are_one_sentence(parley, tmp_path):
         (("check", tmp_path / "missing.yaml"), "No such file"),
     ]:
         assert (result := parley(*words)).fails_with(cause), result
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("port: 8000", "port: '9000'", "a whole number"),
+        ("port: 8000", "port: 80000", "a whole number"),
+        ("port: 8000", "port: 8001", "must differ"),
+        ("engine: auto", "revision: 2025-13-01", "month"),
+        (SMOL, "~nobody-at-all/model", "no folder"),
+    ],
+)
+def test_check_names_a_slip(parley, tmp_path, old, new, cause):
+    (path := tmp_path / "wrong.yaml").write_text(SMALL.read_text().replace(old, new))
+    assert (result := parley("check", path)).fails_with(cause), result
+
+
+def test_a_full_disk_is_one_sentence(parley):
+    result = subprocess.run(f"{BIN}/parley status >/dev/full", shell=True, capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1 and "No space" in result.stderr
+
+
+def test_rays_processes_find_the_users_packages_and_models(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", "models")
+    environment = private_ray(tmp_path)
+    assert (environment["HF_HOME"], environment["PYTHONUSERBASE"]) == (str(tmp_path / "models"), site.getuserbase())
 
 
 def test_serves_options_change_the_configuration(monkeypatch, tmp_path):

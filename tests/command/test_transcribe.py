@@ -47,6 +47,14 @@ def test_a_bad_file_does_not_stop_the_others(parley):
     assert (result.status, result.out) == (1, f"{TRAIN.path}: {WORDS}\n") and "LICENSE: The audio" in result.err
 
 
+@pytest.mark.parametrize("format", ["srt", "json"])
+def test_a_late_failure_keeps_what_was_heard(parley, tmp_path, format):
+    soundfile.write(path := tmp_path / "cut.flac", np.concatenate([TRAIN.samples, *[GARDEN.samples] * 3]), TRAIN.rate)
+    path.write_bytes(path.read_bytes()[:-20000])
+    assert parley("transcribe", path, "--format", format, "--output-dir", tmp_path).fails_with("cut short")
+    assert "NEXT TRAIN" in path.with_suffix(f".{format}").read_text()
+
+
 def test_a_terminal_gets_a_progress_bar(parley):
     assert re.search(rf"train.flac +[1-9]\d+%\|.*{WORDS}", on_a_terminal("transcribe", TRAIN.path), re.S)
 
@@ -66,7 +74,7 @@ def test_a_pipe_is_heard_as_it_comes_and_ctrl_c_ends_it_in_good_order(parley):
         process.stdin.flush()
         assert process.stdout.readline().decode() == f"{WORDS}\n"
         process.send_signal(signal.SIGINT)
-        assert not process.communicate(timeout=120)[0] and process.returncode == 0
+        assert process.wait(120) == 0 and not process.stdout.read()  # with the pipe still open
 
 
 def test_errors_are_one_sentence(parley, server, tmp_path):

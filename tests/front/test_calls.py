@@ -8,7 +8,8 @@ import pytest
 import soxr
 
 from app.speech_options import SpeechOptions
-from parley.bench.speech import END, cut, listen, open_stream, stream, word_error_rate
+from parley.bench.recordings import cut, word_error_rate
+from parley.bench.speech import END, listen, open_stream, stream
 from tests.support.audio import packed
 from tests.support.models import CLIPS
 

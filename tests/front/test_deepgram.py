@@ -11,7 +11,8 @@ from websockets.asyncio.client import connect
 from app.channels import Channels
 from app.deepgram import _Dialect
 from engines.speech.types import Final, Reached, Saved, Started, Word
-from parley.bench.speech import END, stream, word_error_rate
+from parley.bench.recordings import word_error_rate
+from parley.bench.speech import END, stream
 from tests.support import agents
 from tests.support.audio import packed
 from tests.support.models import CLIPS

@@ -17,7 +17,8 @@ import soxr
 
 from app import containers
 from engines.types import ParleyError
-from parley.bench.speech import END, stream, word_error_rate
+from parley.bench.recordings import word_error_rate
+from parley.bench.speech import END, stream
 from tests.support.audio import packed
 from tests.support.models import CLIPS
 

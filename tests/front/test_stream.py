@@ -10,7 +10,8 @@ import soundfile
 import soxr
 
 from load_tests.cluster import eventually
-from parley.bench.speech import END, FLUSH, cut, listen, open_stream, stream, word_error_rate
+from parley.bench.recordings import cut, word_error_rate
+from parley.bench.speech import END, FLUSH, listen, open_stream, stream
 from tests.support.local import counts
 from tests.support.models import CLIPS
 

@@ -22,13 +22,19 @@ def rounded(rows, most):
     return (rows / scales).round() * scales
 
 
+def most_without_overflow(rows):
+    limits = torch.tensor([32767 >> shift for shift in range(8)])
+    largest_sums = 127 * (limits * (rows.abs().sum(1) / rows.abs().amax(1))[:, None] + rows.shape[1])
+    return (limits * (largest_sums <= 0.99 * 2**31)).amax(1, keepdim=True)
+
+
 # What each format makes of the weights, and of the inputs.
 ROUNDING = {
     "FLOAT32": lambda weight, x: (weight, x),
     "FLOAT16": lambda weight, x: (weight.half(), x),
     "BFLOAT16": lambda weight, x: (weight.bfloat16(), x),
     "BFLOAT16_PAIRS": lambda weight, x: (weight.bfloat16(), x.bfloat16()),
-    "INT8_PAIRS": lambda weight, x: (rounded(weight, 127), rounded(x, min(32767, (2**31 - 1) // (127 * x.shape[1])))),
+    "INT8_PAIRS": lambda weight, x: (rounded(weight, 127), rounded(x, most_without_overflow(x))),
     "INT8_QUADS": lambda weight, x: (rounded(weight, 127), rounded(x, 127)),
 }
 
@@ -51,6 +57,16 @@ def test_integer_sums_never_overflow_and_a_bad_row_stays_visible_and_alone(form)
     x[1], x[2, 7], x[3, 7] = 0, np.nan, np.inf
     y = Linear(torch.ones(1, 30000), form=form)(x)[:, 0]
     assert y[:2] == pytest.approx([30000, 0]) and not np.isfinite(y[2:]).any()
+
+
+def test_an_outlier_in_a_wide_row_does_not_drown_the_rest():
+    x, weight = np.ones((1, 16384), np.float32), torch.ones(1, 16384)
+    x[0, 0], weight[0, 0] = 32767 / 4, 0
+    assert Linear(weight, form=formats.INT8_PAIRS)(x)[0, 0] == pytest.approx(16383)
+
+
+def test_weights_of_any_other_type_become_float32():
+    assert Linear(torch.ones(1, 3, dtype=torch.float64))(np.ones((1, 3), np.float32)) == 3
 
 
 @pytest.mark.parametrize("members", [1, 3, 7])

@@ -37,7 +37,7 @@ def test_the_kernels_pass_their_tests_when_compiled_for_avx2():
     avx2 = {"cpu": "haswell", "features": "+avx,+avx2,+fma,+f16c"}
     assert python("-c", "from engines.kernels.target import LANES; print(LANES)", **avx2).stdout == "8\n"
     tests = ["tests/kernels/test_arithmetic.py", "tests/text/test_models.py", "tests/speech/test_tiny_parakeet.py"]
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", "not torch and not float16", **avx2)
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", "not torch", **avx2)
 
 
 def test_an_old_processor_gets_the_plain_path_and_the_reason(tmp_path):

@@ -9,7 +9,8 @@ from deployments.launch import haproxy_can_run
 from load_tests.cluster import eventually, served, small_config
 from load_tests.faults import endure
 from parley.bench import text
-from parley.bench.speech import END, cut, listen, open_stream, stream
+from parley.bench.recordings import cut
+from parley.bench.speech import END, listen, open_stream, stream
 from tests.serve.checks import check_vanishing_clients, generate
 from tests.support.local import assert_at_rest
 from tests.support.models import CLIPS, PROMPTS, SMOL, reference, reference_greedy

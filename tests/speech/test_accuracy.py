@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from engines.speech.audio import _G711
-from parley.bench.speech import END, read_table, stream, transcribe, word_error_rate
+from parley.bench.recordings import read_table, word_error_rate
+from parley.bench.speech import END, stream, transcribe
 from tests.support import agents
 from tests.support.local import LocalServer, assert_at_rest
 from tests.support.models import PARAKEET, ROOT, WAV2VEC2, WHISPER, folder, real_speech

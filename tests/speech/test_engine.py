@@ -35,7 +35,7 @@ from engines.speech.types import (
     Word,
 )
 from engines.types import Failure
-from parley.bench.speech import cut
+from parley.bench.recordings import cut
 from tests.support.models import CLIPS
 
 HARBOUR, TRAIN = (CLIPS[name].samples.tobytes() for name in ("harbour", "train"))

@@ -9,7 +9,7 @@ import transformers
 
 from engines.speech.load import load_recogniser
 from engines.speech.mel import LogMel
-from parley.bench.speech import word_error_rate
+from parley.bench.recordings import word_error_rate
 from tests.support.models import CLIPS, CPU, PARAKEET, PARAKEET_CTC, WAV2VEC2, folder, hear
 
 AUDIO = [clip.floats for clip in CLIPS.values()]

@@ -12,7 +12,7 @@ from engines import sources
 from engines.compute import finish
 from engines.speech.recogniser import Hints
 from engines.types import ModelSpec, SetupError, SpeechModelSpec
-from parley.bench.speech import read_recordings
+from parley.bench.recordings import read_recordings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"

@@ -168,6 +168,16 @@ def test_an_urgent_request_goes_first_even_if_the_cache_is_full(model, blocks):
     assert list(rig.events) == ["urgent", "first", "second"]
 
 
+def test_an_urgent_prompt_leaves_a_running_reply_its_tokens(model):
+    rig = Rig(model, blocks=30, step_tokens=32)
+    rig.start("reply", TextRequest("llm", [7], Options(max_tokens=4, ignore_eos=True), stream=True))
+    while not rig.events:
+        rig.batcher.advance()
+    rig.start("urgent", TextRequest("llm", [8] * 70, Options(max_tokens=1, priority=1)))
+    rig.drain()
+    assert rig.model.batches == [[1], [31, 1], [31, 1], [8, 1]]
+
+
 def test_beams_share_their_prompt_and_their_steps_with_other_requests(model):
     rig = Rig(model, blocks=30, step_tokens=512)
     rig.start("beams", TextRequest("llm", [7] * 200, Options(max_tokens=3, ignore_eos=True, beam_width=8)))
