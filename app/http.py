@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from app.options import MOST_KEYS
 from app.settings import Limits
 from app.validation import invalid, shown
+from engines.tasks import together
 from engines.types import Code, Failure, ParleyError
 
 STATUS = {
@@ -29,6 +30,7 @@ STATUS = {
     Code.DEADLINE_EXCEEDED: 504,
 }
 SMALL_BODY = 64 << 10  # always has room, so that stalled uploads cannot keep ordinary requests out
+MOST_UNSENT = 32  # events of one reply
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
@@ -118,10 +120,6 @@ class Relay(Response):
             watching.cancel()
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_event(data: Any) -> None:
-            payload = data if isinstance(data, bytes) else msgspec.json.encode(data)
-            await send({"type": "http.response.body", "body": b"data: " + payload + b"\n\n", "more_body": True})
-
         async with aclosing(self._replies) as replies:
             first = await anext(replies)
             if not self._events:
@@ -131,10 +129,27 @@ class Relay(Response):
                 return
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send_event(first)
-            try:
-                async for reply in replies:
-                    await send_event(reply)
-            except ParleyError as error:
-                await send_event(self._error_body(error.failure))
-            await send({"type": "http.response.body", "body": b""})
+            unsent = asyncio.Queue[bytes](MOST_UNSENT)
+            unsent.put_nowait(_event(first))
+            await together([self._encode(replies, unsent), _send_all(unsent, send)])
+
+    async def _encode(self, replies: AsyncGenerator[Any], unsent: asyncio.Queue[bytes]) -> None:
+        try:
+            async for reply in replies:
+                await unsent.put(_event(reply))
+        except ParleyError as error:
+            await unsent.put(_event(self._error_body(error.failure)))
+        await unsent.put(b"")
+
+
+def _event(data: Any) -> bytes:
+    return b"data: " + (data if isinstance(data, bytes) else msgspec.json.encode(data)) + b"\n\n"
+
+
+async def _send_all(unsent: asyncio.Queue[bytes], send: Send) -> None:
+    """Up to an empty one. Events that came together share a write."""
+    more = True
+    while more:
+        events = [await unsent.get(), *(unsent.get_nowait() for _ in range(unsent.qsize()))]
+        more = bool(events[-1])
+        await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})

@@ -12,7 +12,8 @@ import transformers
 
 from engines import devices, kernels, sources
 from engines.compute import ComputeThread
-from engines.interface import Emit, Engine, Event
+from engines.interface import Emit, Engine
+from engines.outbox import Outbox
 from engines.speech.engine import SpeechEngine
 from engines.speech.load import load_speech_engine
 from engines.text.load import load_text_engine
@@ -34,7 +35,7 @@ class Host:
         self.engines: dict[str, Engine] = {}  # an adapter's name leads to its base model's
         self.sink: Emit = lambda events: None
         self._threads = threads
-        self._loop = asyncio.get_running_loop()
+        self.emit: Emit = Outbox(lambda events: self.sink(events)).post
         self.compute = ComputeThread()
         self.compute.call(self._prepare_thread)
 
@@ -59,7 +60,7 @@ class Host:
                     from engines.text.on_vllm.engine import VllmEngine
 
                     left = len(text) - text.index(spec)
-                    engine: Engine = await VllmEngine.launch(spec, self.device, bool(speech), left, self._emit)
+                    engine: Engine = await VllmEngine.launch(spec, self.device, bool(speech), left, self.emit)
                     self.engines |= dict.fromkeys(spec.adapters, engine)
                 else:
                     engine = await asyncio.wrap_future(self.compute.call(functools.partial(self._load, spec)))
@@ -83,9 +84,6 @@ class Host:
         for engine in set(self.engines.values()):
             await engine.close()
         await asyncio.to_thread(self.compute.stop)
-
-    def _emit(self, events: list[tuple[str, Event]]) -> None:
-        self._loop.call_soon_threadsafe(self.sink, events)
 
     def _uses_vllm(self, spec: TextModelSpec) -> bool:
         installed = importlib.util.find_spec("vllm") is not None
@@ -122,9 +120,9 @@ class Host:
         with sources.reporting(f"Loading {spec.name}"):
             if isinstance(spec, TextModelSpec):
                 with devices.keeping_reserve(self.device):
-                    return load_text_engine(spec, folder, self.device, use_kernels, self.compute, self._emit)
+                    return load_text_engine(spec, folder, self.device, use_kernels, self.compute, self.emit)
             assert isinstance(spec, SpeechModelSpec)
-            return load_speech_engine(spec, folder, self.device, use_kernels, self.compute, self._emit)
+            return load_speech_engine(spec, folder, self.device, use_kernels, self.compute, self.emit)
 
     def _start_kernels(self, spec: ModelSpec) -> bool:
         if not spec.kernels:

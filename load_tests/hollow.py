@@ -68,7 +68,7 @@ class HollowWorker(Worker):
         async def load(host: Host, specs: Sequence[ModelSpec]) -> None:
             for spec in specs:
                 kind = HollowText if isinstance(spec, TextModelSpec) else HollowSpeech
-                host.engines[spec.name] = kind(lambda events: host.sink(events))
+                host.engines[spec.name] = kind(host.emit)
 
         with patch.object(Host, "load", load):
             await super().__init__(*arguments)

@@ -30,7 +30,7 @@ from parley.bench.recordings import Recording, read_recordings, word_error_rate
 LLM, ASR = "HuggingFaceTB/SmolLM2-135M-Instruct", "nvidia/parakeet-tdt-0.6b-v3"
 PARTS = "text", "speech", "accuracy", "live", "growth", "front"
 PROMPT_TOKENS = NEW_TOKENS = 64
-CLIENTS, ROUNDS, SPEECH_ROUNDS = (1, 4, 16), 3, 2  # each side's best round counts
+CLIENTS, ROUNDS, SPEECH_ROUNDS = (1, 4, 16), 5, 2  # each side's best round counts
 TEXT_TARGETS, SPEECH_TARGET = {"none": 1.2, "int8": 1.5}, 1.2
 RIVALS = {"none": (("F16", "BF16"), "float32"), "int8": (("F16", "BF16", "Q8_0"), "int8")}
 ENCODER_FRAMES_PER_SECOND = 12.5

@@ -25,6 +25,14 @@ def _spread(builder: Any, row: Any, index: Any) -> Any:
     return builder.bitcast(builder.shuffle_vector(value, FLOATS(None), WORDS(None)), WORDS)
 
 
+def _keep_rolled(back_edge: Any) -> None:
+    """Unrolled, a tile's loop runs out of registers and takes over twice as long."""
+    option = back_edge.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(back_edge.module, [], name=str(len(back_edge.module.metadata)))
+    loop.operands = loop, option  # LLVM knows a loop's options by this reference to itself
+    back_edge.set_metadata("llvm.loop", loop)
+
+
 def _emit_tile(builder: Any, rows: int, form: formats.Format, has_factors: bool, args: Any) -> None:
     first, x, x_stride, panel, line_bytes, y, y_stride, lines, add, ahead, ahead_step = args
     integers, panel = not form.stored.is_floating_point, builder.bitcast(panel, I8.as_pointer())
@@ -47,6 +55,8 @@ def _emit_tile(builder: Any, rows: int, form: formats.Format, has_factors: bool,
             word = _spread(builder, row, loop.index)
             for total, weight in zip(totals, weights, strict=True):
                 builder.store(form.step(builder, builder.load(total), weight, word), total)
+        last_block = builder.block
+    _keep_rolled(last_block.terminator)
 
     def factor(kind: int, half: int) -> Any:
         return builder.load(_pointer(builder, panel, 4 * ((kind - 2) * PANEL + half * LANES), FLOATS), align=4)
