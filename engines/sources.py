@@ -66,9 +66,13 @@ def fetch(spec: ModelSpec) -> Path:
     with contextlib.suppress(errors.LocalEntryNotFoundError):  # which an interrupted download raises too
         if snapshot := _snapshot(spec, cached_only=True):
             return snapshot
-    with reporting(f"Downloading {spec.source}", progress):
-        if snapshot := _snapshot(spec, cached_only=False):
-            return snapshot
+    try:
+        with reporting(f"Downloading {spec.source}", progress):
+            if snapshot := _snapshot(spec, cached_only=False):
+                return snapshot
+    except OSError as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        raise _refuse(spec, f"{spec.source!r} could not be downloaded ({cause})") from None
     raise _refuse(spec, f"{spec.source!r} has no safetensors or PyTorch weights")
 
 

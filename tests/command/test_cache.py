@@ -7,18 +7,18 @@ import subprocess
 import sys
 import threading
 
-from tests.support.models import SMOL, folder
+from tests.support.models import GPT2, folder
 
 FETCH = f"""
 from engines import sources
-spec = sources.ModelSpec(name="llm", source="{SMOL}")
+spec = sources.ModelSpec(name="llm", source="{GPT2}")
 sources.check(spec)
 print(sources.fetch(spec))
 """
 
 
 def test_the_hub_is_asked_only_for_what_the_cache_lacks(tmp_path):
-    asked, repository = [], folder(SMOL).parents[1]
+    asked, repository = [], folder(GPT2).parents[1]
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -38,5 +38,5 @@ def test_the_hub_is_asked_only_for_what_the_cache_lacks(tmp_path):
 
         assert fetch().stdout.startswith(bytes(copy)) and not asked
         next(copy.glob("snapshots/*/tokenizer.json")).unlink()  # as an interrupted download leaves it
-        assert fetch().returncode and asked
+        assert b"could not be downloaded (Client error '404" in fetch().stderr and asked
         hub.shutdown()

@@ -9,6 +9,7 @@ import pytest
 from app import job
 from deployments.link import client as link_client
 from deployments.link import server as link_server
+from engines import outbox
 from engines.speech.types import Audio
 from engines.text.types import TextRequest
 from load_tests.clients import Clients
@@ -44,6 +45,7 @@ def dying(server, monkeypatch):
     def arm(after):
         nonlocal every
         every = after
+        monkeypatch.setattr(outbox, "GATHER_SECONDS", 0)  # or the count would depend on the processor's speed
         monkeypatch.setattr(link_server.LinkServer, "_forward", forward_and_die)
         return deaths
 

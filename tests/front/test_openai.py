@@ -80,6 +80,8 @@ def test_models(client):
         "tensorrt_llm_bls",
         "asr",
         "kaldi_online",
+        "nova-3",
+        "nova-3-general",
         "tensorrt_llm",
     ]
     assert client.models.retrieve("ensemble").id == "ensemble"

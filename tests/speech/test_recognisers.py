@@ -9,6 +9,7 @@ import transformers
 
 from engines.speech.load import load_recogniser
 from engines.speech.mel import LogMel
+from engines.types import ParleyError
 from parley.bench.recordings import word_error_rate
 from tests.support.models import CLIPS, CPU, PARAKEET, PARAKEET_CTC, WAV2VEC2, folder, hear
 
@@ -57,6 +58,9 @@ def test_both_paths_equal_transformers(source):
     fastest = hear(int8, AUDIO)
     assert int8.path == "kernels-int8" and word_error_rate(expected, texts(fastest)) < 2
     assert [hear(int8, [clip])[0] for clip in AUDIO[:2]] == fastest[:2]
+    if source != WAV2VEC2:
+        with pytest.raises(ParleyError, match="not finite"):
+            hear(int8, [np.full(16000, np.nan, np.float32)])
 
 
 def test_features_equal_transformers_alone_and_padded():

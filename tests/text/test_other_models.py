@@ -69,3 +69,8 @@ async def test_a_dead_engine_loop_fails_the_health_check(load, tmp_path, monkeyp
             while True:
                 engine.host.check_health()
                 await asyncio.sleep(0.01)
+
+
+async def test_int8_off_the_kernels_stops_the_start(load, tmp_path):
+    with pytest.raises(SetupError, match="`quantization: int8` is for the CPU kernels"):
+        await load(tiny.save_decoder(tmp_path), quantization="int8", kernels=False)
