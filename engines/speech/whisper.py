@@ -83,7 +83,12 @@ class Whisper:
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Heard]]:
         results = []
         for clip, own in zip(clips, hints, strict=True):
-            results.append((yield from self._hear(clip, own)))
+            heard = yield from self._hear(clip, own)
+            if own.lead and not heard.words:  # it may stop at the pause after its context
+                words, language = yield from self._hear(clip[own.lead :], replace(own, lead=0))
+                lead = own.lead / RATE
+                heard = Heard([replace(w, start=w.start + lead, end=w.end + lead) for w in words], language)
+            results.append(heard)
         return results
 
     def encode(self, clip: np.ndarray) -> Pass[torch.Tensor]:
