@@ -142,7 +142,8 @@ class _Stream:
     def __init__(self, service: Service, context: Any, tenant: str) -> None:
         self._service, self._context, self._tenant = service, context, tenant
         self._connection = Connection(self._fail)
-        self._room, self._writing = asyncio.Semaphore(MOST_IN_FLIGHT), asyncio.Lock()
+        self._room = asyncio.Semaphore(MOST_IN_FLIGHT - 1)  # a request begins before it waits for room
+        self._writing = asyncio.Lock()
         self._begun = self._answered = 0
         self._errors_close = dict(context.invocation_metadata()).get("triton_grpc_error") == "true"
         self._closing: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()

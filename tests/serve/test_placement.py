@@ -22,6 +22,7 @@ def node(gpus=0, kind=None, cores=16):
 
 EXAMPLES = {
     "small": ([node()], {"default": 0}),
+    "whisper": ([node()], {"default": 0}),
     "laptop": ([node(1)], {"default": 0}),
     "one-gpu": ([node(1)], {"default": 1}),
     "mistral-7b-beams": ([node(4, "A10G"), node(4, "A10G")], {"default": 1}),

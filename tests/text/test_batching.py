@@ -8,6 +8,7 @@ import pytest
 
 from engines.compute import Urgency
 from engines.interface import is_ending
+from engines.text import pace
 from engines.text.batcher import Batcher
 from engines.text.blocks import BLOCK_TOKENS, BlockPool
 from engines.text.load import load_model
@@ -69,6 +70,12 @@ class Rig:
     def _receive(self, events):
         for job, event in events:
             self.events[job].append(event)
+
+
+@pytest.fixture
+def unpaced(monkeypatch):
+    """Only `step_tokens` cuts a prompt, and not the time that steps take."""
+    monkeypatch.setattr(pace, "FEWEST_TOKENS", 512)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +185,7 @@ def test_an_urgent_prompt_leaves_a_running_reply_its_tokens(model):
     assert rig.model.batches == [[1], [31, 1], [31, 1], [8, 1]]
 
 
-def test_beams_share_their_prompt_and_their_steps_with_other_requests(model):
+def test_beams_share_their_prompt_and_their_steps_with_other_requests(model, unpaced):
     rig = Rig(model, blocks=30, step_tokens=512)
     rig.start("beams", TextRequest("llm", [7] * 200, Options(max_tokens=3, ignore_eos=True, beam_width=8)))
     rig.start("greedy", TextRequest("llm", [5], Options(max_tokens=3, ignore_eos=True)))
@@ -186,7 +193,7 @@ def test_beams_share_their_prompt_and_their_steps_with_other_requests(model):
     assert rig.model.batches == [[200, 1], [1] * 9, [1] * 9]
 
 
-def test_a_cached_prefix_is_not_computed_again(model):
+def test_a_cached_prefix_is_not_computed_again(model, unpaced):
     rig = Rig(model, blocks=30, step_tokens=512)
     first, second = (rig.solo(TextRequest("llm", [7] * 100 + [last], Options(max_tokens=1))) for last in (8, 9))
     assert rig.model.batches == [[101], [5]]

@@ -13,7 +13,7 @@ from app.triton import protocol
 from load_tests.triton import inputs
 from tests.support.models import ROOT
 
-NAMES = {"llm", "ensemble", "tensorrt_llm_bls", "tensorrt_llm", "asr", "kaldi_online"}
+NAMES = {"llm", "ensemble", "tensorrt_llm_bls", "tensorrt_llm", "asr", "kaldi_online", "nova-3", "nova-3-general"}
 
 
 @pytest.fixture(params=["http", "grpc"])

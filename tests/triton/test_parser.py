@@ -97,7 +97,7 @@ def test_both_encodings_give_the_same_tensor(datatype):
     tensor = np.array(
         [["я".encode(), b""], [b"a\0", b"b"]] if datatype == "BYTES" else [[1, 0], [0, 1]], DTYPES[datatype]
     )
-    inference = Inference("m", None, "", {}, [])
+    inference = Inference("m", None, "", {}, [], "")
     inference.add("raw", datatype, [2, 2], to_raw(tensor))
     inference.add("list", datatype, [2, 2], to_list(tensor))
     assert [each.tolist() for each in inference.inputs.values()] == [tensor.tolist()] * 2

@@ -179,7 +179,7 @@ def test_waiting_for_the_recogniser_or_to_be_read_is_not_idleness(server, monkey
 
 
 def test_a_refused_start_and_its_later_chunks_say_why(server, monkeypatch):
-    monkeypatch.setitem(server.link._capacity, "transcribe", 0)
+    monkeypatch.setattr(server.link, "_limits", server.link._limits.model_copy(update={"sequences": 0}))
     with Stream(server.grpc) as stream:
         stream.send(*chunks(grpc, SILENCE, 1))
         assert ["at its limit" in str(each) for each in stream.finish()] == [True] * 3
