@@ -183,6 +183,7 @@ def test_limits_and_broken_forms(server):
         assert server.http.post(route, content=body, headers={"content-type": kind}).status_code == 400
 
 
+@pytest.mark.thorough
 def test_an_hour_takes_little_memory_and_its_times_do_not_drift(transcribe, tmp_path):
     clip = soxr.resample(TRAIN.samples, 16000, 11025)
     hour = packed(np.concatenate([clip, np.zeros(3600 * 11025 - len(clip), np.int16), clip]), "flac", "flac", 11025)

@@ -230,7 +230,8 @@ def test_half_a_body_times_out(server):
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
-async def test_200_identical_searches_in_mixed_traffic_give_the_same_ten_different_strings(server):
+@pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.thorough)])
+async def test_identical_searches_in_mixed_traffic_give_the_same_ten_different_strings(server, count):
     search = {"text_input": "how to", "max_tokens": 20, "beam_width": 10, "pad_id": 2, "end_id": 774}
     others = [{}, {"temperature": 1.0, "top_k": 5}, {"beam_width": 3}, {"repetition_penalty": 1.3}, {"top_p": 2}]
     async with text.client(server.url) as http:
@@ -239,9 +240,8 @@ async def test_200_identical_searches_in_mixed_traffic_give_the_same_ten_differe
             return (await http.post("/v2/models/tensorrt_llm_bls/generate", json=body)).json()
 
         alone = (await ask(search))["text_output"]
-        bodies = [body for other in others * 8 for body in [search] * 5 + [FRANCE | other]]
+        bodies = [body for other in others * (count // 25) for body in [search] * 5 + [FRANCE | other]]
         replies = await asyncio.gather(*map(ask, bodies))
     assert len(set(alone)) == 10
-    assert [reply["text_output"] for reply, body in zip(replies, bodies, strict=True) if body is search] == [
-        alone
-    ] * 200
+    found = [reply["text_output"] for reply, body in zip(replies, bodies, strict=True) if body is search]
+    assert found == [alone] * count

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from tests.support import tiny
 from tests.support.local import LocalServer, assert_at_rest
 
@@ -21,6 +23,7 @@ def test_every_example_runs(server):
         assert server.http.post(path.format(**names), json=example).status_code == 200
 
 
+@pytest.mark.thorough
 def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
     model = tiny.save_decoder(tmp_path / "model", max_position_embeddings=128)
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from engines.kernels.target import LANES
 from tests.support import tiny
 from tests.support.models import ROOT
 
@@ -33,6 +34,7 @@ def python(*arguments, cpu, features):
     return result
 
 
+@pytest.mark.skipif(LANES == 8, reason="every other test runs them so on this processor")
 def test_the_kernels_pass_their_tests_when_compiled_for_avx2():
     avx2 = {"cpu": "haswell", "features": "+avx,+avx2,+fma,+f16c"}
     assert python("-c", "from engines.kernels.target import LANES; print(LANES)", **avx2).stdout == "8\n"

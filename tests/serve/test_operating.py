@@ -18,6 +18,7 @@ from tests.support.models import CLIPS, WAV2VEC2
 ASR = {"task": "transcribe", "source": WAV2VEC2}
 
 
+@pytest.mark.thorough
 async def test_workers_scale_with_their_load_and_a_call_outlives_that(tmp_path):
     scaling = {"autoscale": {"max_replicas": 2, "target": 4, "up_seconds": 0, "down_seconds": 0}}
     with served(small_config(workers=scaling, models={"asr": ASR}, limits={"idle_seconds": 900})) as server:

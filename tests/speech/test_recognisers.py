@@ -34,7 +34,7 @@ def texts(results):
 
 
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
-@pytest.mark.parametrize("source", [WAV2VEC2, PARAKEET, PARAKEET_CTC])
+@pytest.mark.parametrize("source", [WAV2VEC2, PARAKEET, pytest.param(PARAKEET_CTC, marks=pytest.mark.thorough)])
 @torch.no_grad()
 def test_both_paths_equal_transformers(source):
     expected = list(by_transformers(source))

@@ -212,7 +212,7 @@ async def test_beams_that_end_early_equal_transformers(engine, options):
             assert [delta.cumulative_logprob for delta in result.deltas] == pytest.approx(scores, abs=5e-3)
 
 
-@pytest.mark.parametrize("width", [2, 4, 10])
+@pytest.mark.parametrize("width", [*(pytest.param(width, marks=pytest.mark.thorough) for width in (2, 4)), 10])
 async def test_beams_equal_transformers_on_20_prompts(engine, width):
     results = await asyncio.gather(*(engine.generate(prompt, max_tokens=8, beam_width=width) for prompt in PROMPTS))
     assert [result.token_lists for result in results] == [reference_beams(prompt, 8, width)[0] for prompt in PROMPTS]

@@ -128,6 +128,7 @@ def test_kaldis_tools_read_the_lattices(request, which, tmp_path):
     assert len(timed) == len(texts[0]) and float(timed[-1].split()[2]) < CLIPS["harbour"].seconds
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("which", ["server", "parakeet"])
 def test_a_lattice_holds_better_paths_than_its_best(request, which, tmp_path):
     recordings, server = real_speech("other"), request.getfixturevalue(which)
