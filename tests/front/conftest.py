@@ -22,3 +22,4 @@ def server(running):
     """Whatever a test does, it leaves `/v2/status` at zero."""
     yield running
     assert_at_rest(running.url)
+    running.front_of[running.url]._jobs._full_until.clear()  # or a refusal would reach into the next test
