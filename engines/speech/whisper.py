@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from engines.compute import Pass
 from engines.speech.paths import Decoded, Emission
 from engines.speech.recogniser import PASS_SECONDS, Heard, Hints, Speller
+from engines.speech.segmenter import MARGIN
 from engines.speech.types import RATE, Word
 
 FRAME = 320  # samples
@@ -146,17 +147,22 @@ class Whisper:
 
 
 def after_context(speller: Speller, emissions: list[Emission], lead: int, samples: int) -> list[Word]:
-    """The words that lie mostly after the first `lead` samples. A script without spaces is cut between its letters."""
+    """The words that follow the first `lead` samples. A script without spaces is cut between its letters."""
+
+    def follows(start: float, end: float) -> bool:
+        """Alignment often gives a pause to the word after it, so ending past the segment's margin is enough."""
+        return (start + end) / 2 >= lead or end >= lead + MARGIN
+
     for first, emission in enumerate(emissions):
-        if (emission.frame + emission.frames / 2) * FRAME < lead:
+        if not follows(emission.frame * FRAME, (emission.frame + emission.frames) * FRAME):
             continue
         letter = speller.text(emissions[first : first + 4])[:1]
         if lead and UNSPACED.match(letter):
             emissions = emissions[first:]
         if letter.isalnum() or letter.isspace():
             break
-    words, start = speller.words(Decoded(emissions), samples), lead / RATE
-    return [replace(w, start=max(w.start, start)) for w in words if w.word and (w.start + w.end) / 2 >= start]
+    words = [w for w in speller.words(Decoded(emissions), samples) if w.word and follows(w.start * RATE, w.end * RATE)]
+    return [replace(w, start=max(w.start, lead / RATE)) for w in words]
 
 
 def _looping_tail(tokens: list[int]) -> int:

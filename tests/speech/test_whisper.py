@@ -86,10 +86,15 @@ async def test_the_language_is_detected_once_and_goes_with_the_checkpoint(server
         (" Hello there.", " Bye"),
     ],
 )
-def test_context_is_left_out_in_scripts_with_and_without_spaces(before, own):
+@pytest.mark.parametrize("pause_goes_to", [None, -1, 0], ids=["nobody", "context", "segment"])
+def test_context_is_left_out_in_scripts_with_and_without_spaces(before, own, pause_goes_to):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder(WHISPER))
     context, said = (tokenizer.encode(text, add_special_tokens=False) for text in (before, own))
-    emissions = [Emission(token, 10 * place, 10, 0.0) for place, token in enumerate(context + said)]
-    speller, each = Speller.load(folder(WHISPER), len(tokenizer), whisper.FRAME), 10 * whisper.FRAME
-    words = whisper.after_context(speller, emissions, each * len(context), each * len(emissions))
+    lengths, lead = [10] * len(context + said), 10 * len(context)
+    if pause_goes_to is not None:  # 50 frames, of which the last 12 are the segment's margin
+        lengths[len(context) + pause_goes_to] += 50
+        lead += 38
+    emissions = [Emission(token, sum(lengths[:at]), lengths[at], 0.0) for at, token in enumerate(context + said)]
+    speller = Speller.load(folder(WHISPER), len(tokenizer), whisper.FRAME)
+    words = whisper.after_context(speller, emissions, lead * whisper.FRAME, sum(lengths) * whisper.FRAME)
     assert [word.word for word in words] == [own.strip()]
