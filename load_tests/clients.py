@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import tritonclient.grpc.aio as grpc
 import tritonclient.http.aio as http
+from grpc import RpcError
 from tritonclient.utils import InferenceServerException
 from websockets import WebSocketException
 
@@ -23,7 +24,7 @@ from parley.bench.speech import END, open_stream
 
 RATE, FRAME_SECONDS = 16000, 0.1
 REPLY = {"text_input": "Once upon a time", "max_tokens": 96, "ignore_eos": True, "return_log_probs": True, "seed": 7}
-DISRUPTIONS = OSError, httpx.HTTPError, aiohttp.ClientError, WebSocketException, InferenceServerException
+DISRUPTIONS = OSError, httpx.HTTPError, aiohttp.ClientError, WebSocketException, InferenceServerException, RpcError
 
 
 def speech() -> np.ndarray:
