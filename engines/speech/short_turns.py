@@ -13,7 +13,7 @@ from engines.speech.recogniser import Heard, Hints, Recogniser
 from engines.speech.types import RATE, Word
 
 TELEPHONE_HERTZ, EMPTY_FROM_HERTZ, EMPTY_BELOW = 3800, 4400, 3e-6  # a share of the clip's energy
-FOLDED, DEAD_BELOW = 0.05, 1e-5
+FOLDED, DEAD_BELOW = 0.2, 1e-5  # a fainter mirror suits English, but lets Latin letters into Russian
 SHORT_SECONDS, UNSURE_BELOW, SURE_FROM = 5, 0.8, 0.85
 GAP = RATE // 4
 
