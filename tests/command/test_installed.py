@@ -85,7 +85,8 @@ def test_from_the_wheel_a_bare_serve_keeps_to_this_machine(tmp_path):
     folder(PARAKEET), folder("HuggingFaceTB/SmolLM2-360M-Instruct")
     subprocess.run([sys.executable, "-m", "pip", "wheel", *NO_DOWNLOADS, "-w", tmp_path, ROOT], check=True)
     installed, trace = Installed(tmp_path, next(tmp_path.glob("*.whl"))), tmp_path / "trace"
-    strace = "strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", trace
+    calls = "trace=execve,connect,sendto,sendmsg,sendmmsg"
+    strace = "strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", trace
     with installed.serving(under=strace) as server:
         installed.check_the_main_job("http://127.0.0.1:8000")
         for process in (server, *server.children(recursive=True)):
@@ -93,7 +94,11 @@ def test_from_the_wheel_a_bare_serve_keeps_to_this_machine(tmp_path):
             exposed = [each for each in bound if not is_local(each.ip)]
             # Ray hard-codes the address of one gRPC port in each replica.
             assert len(exposed) <= ("ServeReplica" in "".join(process.cmdline()[:1])), (process.cmdline(), exposed)
-    reached = set(re.findall(r'_port=htons\((\d+)\)[^"]*"([^"]+)"', trace.read_text()))
+    traced = trace.read_text()
+    # As it starts, HAProxy connects a UDP socket to the name server and closes it unused, which sends no packet.
+    for haproxy in re.findall(r'^(\d+) +execve\("[^"]*/haproxy"', traced, re.M):
+        traced = re.sub(rf"^{haproxy} +connect\(.*htons\(53\).*", "", traced, count=1, flags=re.M)
+    reached = set(re.findall(r'_port=htons\((\d+)\)[^"]*"([^"]+)"', traced))
     assert reached and not [(port, address) for port, address in reached if port == "53" or not is_local(address)]
 
 
