@@ -39,6 +39,10 @@ class Heard(NamedTuple):
     words: list[Word]  # timed from the clip's start
     language: str | None = None
 
+    def shifted(self, seconds: float) -> "Heard":
+        words = [replace(w, start=max(0, w.start + seconds), end=max(0, w.end + seconds)) for w in self.words]
+        return Heard(words, self.language)
+
 
 class Recogniser(Protocol):
     path: str

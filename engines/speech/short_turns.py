@@ -2,7 +2,6 @@
 
 import wave
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from engines.compute import Pass
 from engines.speech.recogniser import Heard, Hints, Recogniser
-from engines.speech.types import RATE, Word
+from engines.speech.types import RATE
 
 TELEPHONE_HERTZ, EMPTY_FROM_HERTZ, EMPTY_BELOW = 3800, 4400, 3e-6  # a share of the clip's energy
 FOLDED, DEAD_BELOW = 0.2, 1e-5  # a fainter mirror suits English, but lets Latin letters into Russian
@@ -42,7 +41,7 @@ class ShortTurns:
             for i, heard in zip(doubtful, again, strict=True):
                 if _confidence(own := self._without_primer(heard)) >= SURE_FROM:
                     results[i] = own
-        return [_shifted(heard.words, start / RATE) for heard, (start, _) in zip(results, spans, strict=True)]
+        return [heard.shifted(start / RATE) for heard, (start, _) in zip(results, spans, strict=True)]
 
     def _is_doubtful(self, clip: np.ndarray, hints: Hints, heard: Heard) -> bool:
         english = "en" in self.languages and hints.language in (None, "en")
@@ -54,7 +53,7 @@ class ShortTurns:
     def _without_primer(self, heard: Heard) -> Heard:
         end = len(self._primers[False]) / RATE
         own = [word for word in heard.words if word.start >= end - 0.1]  # a first word comes early, in the gap
-        return _shifted(own, -end - GAP / RATE)
+        return Heard(own).shifted(-end - GAP / RATE)
 
 
 def is_narrowband(clip: np.ndarray) -> bool:
@@ -67,10 +66,6 @@ def _sounding(clip: np.ndarray) -> tuple[int, int]:
     """Without the dead silence of a gated line at its ends, which would skew the normalisation of its features."""
     moving = np.flatnonzero(np.abs(np.diff(clip)) > DEAD_BELOW)
     return (int(moving[0]), int(moving[-1]) + 2) if len(moving) > GAP else (0, len(clip))
-
-
-def _shifted(words: list[Word], seconds: float) -> Heard:
-    return Heard([replace(w, start=max(0, w.start + seconds), end=max(0, w.end + seconds)) for w in words])
 
 
 def _widened(clip: np.ndarray, narrow: bool) -> np.ndarray:

@@ -86,9 +86,8 @@ class Whisper:
         for clip, own in zip(clips, hints, strict=True):
             heard = yield from self._hear(clip, own)
             if own.lead and not heard.words:  # it may stop at the pause after its context
-                words, language = yield from self._hear(clip[own.lead :], replace(own, lead=0))
-                lead = own.lead / RATE
-                heard = Heard([replace(w, start=w.start + lead, end=w.end + lead) for w in words], language)
+                alone = yield from self._hear(clip[own.lead :], replace(own, lead=0))
+                heard = alone.shifted(own.lead / RATE)
             results.append(heard)
         return results
 
