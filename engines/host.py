@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from parley.engines.interface import Emit, Engine
-from parley.engines.loader import INT8_NEEDS_KERNELS, Environment, Loader, precision_of
+from parley.engines.loader import Environment, Loader, check_precision, precision_of
 from parley.engines.runtime.compute import ComputeThread
 from parley.engines.runtime.outbox import Outbox
 from parley.engines.types import ModelSpec, Precision, SetupError
@@ -62,13 +62,11 @@ class Host:
 
     async def _load(self, loader: Loader[Any]) -> None:
         spec: ModelSpec = loader.spec
-        wants_int8 = spec.quantization == "int8"
         with _naming(spec):
-            if wants_int8 and self.device.type != "cpu":
-                raise SetupError(INT8_NEEDS_KERNELS)
+            if self.device.type != "cpu":
+                check_precision(spec, Precision.FLOAT)
             engine = await loader.load()
-            if wants_int8 and precision_of(engine) is not Precision.INT8:
-                raise SetupError(INT8_NEEDS_KERNELS)
+            check_precision(spec, precision_of(engine))
         # Entered first, so that `close` reaches the engine even if an adapter's files cannot be had.
         self.engines[spec.name] = engine
         weights = await asyncio.to_thread(loader.identify_weights, engine)

@@ -14,14 +14,9 @@ from parley.engines import kernels
 from parley.engines.interface import Emit, Engine
 from parley.engines.runtime import fingerprints, sources
 from parley.engines.runtime.compute import ComputeThread
-from parley.engines.types import ModelSpec, Precision
+from parley.engines.types import ModelSpec, Precision, SetupError
 
 logger = logging.getLogger("parley")
-
-INT8_NEEDS_KERNELS = (
-    "`quantization: int8` is for the CPU kernels, and this model would not run on them. "
-    "Use `auto`, or under vLLM its own `vllm: {quantization: ...}`"
-)
 
 Spec = TypeVar("Spec", bound=ModelSpec)
 
@@ -86,4 +81,13 @@ class Loader(ABC, Generic[Spec]):
 
 
 def precision_of(engine: Engine) -> Precision:
-    return Precision.INT8 if engine.path == kernels.kernel_path(Precision.INT8) else Precision.FLOAT
+    return next((each for each in Precision if engine.path == kernels.kernel_path(each)), Precision.FLOAT)
+
+
+def check_precision(spec: ModelSpec, precision: Precision) -> None:
+    """Refuse a model that would run at `precision`, if it asks for one that only the CPU kernels have."""
+    if spec.precision(auto=precision) is not precision:
+        raise SetupError(
+            f"`quantization: {spec.quantization}` is for the CPU kernels, and this model would not run on them. "
+            "Use `auto`, or under vLLM its own `vllm: {quantization: ...}`"
+        )

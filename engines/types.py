@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypedDict
 
 
 class Code(StrEnum):
@@ -69,7 +69,9 @@ class Precision(StrEnum):
     """How the CPU kernels hold a model's weights. The values are those of `quantization`."""
 
     FLOAT = "none"
+    BFLOAT16 = "bfloat16"
     INT8 = "int8"
+    INT4 = "int4"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,10 +84,15 @@ class ModelSpec:
     source: str
     revision: str | None = None
     kernels: bool = True
-    quantization: Literal["auto", "none", "int8"] = "auto"
+    quantization: Literal["auto", "none", "bfloat16", "int8", "int4"] = "auto"
 
     def precision(self, auto: Precision) -> Precision:
         return auto if self.quantization == "auto" else Precision(self.quantization)
+
+
+class Speculation(TypedDict, total=False):
+    lookup: bool | None  # None: wherever it changes no bit of a result, which is on the CPU kernels
+    draft: str | None  # the source of a small model with the same tokenizer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,6 +108,12 @@ class TextModelSpec(ModelSpec):
     tensor_parallel_size: int = 1
     adapters: dict[str, str] = field(default_factory=dict)  # LoRA sources, by the name that each answers to
     vllm: dict[str, Any] = field(default_factory=dict)
+    speculation: Speculation = field(default_factory=lambda: Speculation())
+
+    @property
+    def draft(self) -> ModelSpec | None:
+        source = self.speculation.get("draft")
+        return ModelSpec(name=f"{self.name}.speculation.draft", source=source) if source else None
 
     @property
     def needs_vllm(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from parley.engines.kernels.formats import FLOAT32, Format
 from parley.engines.kernels.linear import Linear
-from parley.engines.kernels.packing import FACTOR_BYTES, MARGIN, lines_of, pack
+from parley.engines.kernels.packing import FACTOR_BYTES, MARGIN, pack, stretches_of
 from parley.engines.kernels.pointers import at
 from parley.engines.kernels.target import PANEL, ROWS, aligned_zeros
 from parley.engines.kernels.tile import times_weights
@@ -41,13 +41,13 @@ def operations_per_second(form: Format, threads: int) -> float:
 
 @numba.njit(nogil=True)
 def _spin(matrix: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-    lines, line = lines_of(matrix)
+    depth, stretch_bytes = stretches_of(matrix)
     rows, stride = x.shape
     inputs = at(x, (0, MARGIN))
     panel = at(matrix, (0, FACTOR_BYTES // matrix.itemsize))
     out = at(y, (0, 0))
     for _ in range(REPEATS):
-        times_weights(rows, inputs, stride, panel, line, out, stride, lines, np.bool_(True))
+        times_weights(rows, inputs, stride, panel, stretch_bytes, out, stride, depth, np.bool_(True))
 
 
 def _best(work: Callable[[], object]) -> float:

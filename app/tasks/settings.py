@@ -1,7 +1,7 @@
 """What the entries under `models` have in common, whatever their task."""
 
 from collections.abc import Collection
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ class Model(Section):
     source: Annotated[str, Field(min_length=1)]
     revision: str | None = None
     aliases: list[Name] = []
-    quantization: Literal["auto", "none", "int8"] = "auto"
+    quantization: str = "auto"  # each task's subclass narrows it to the widths that its engines have
     kernels: bool = True
     pool: str = DEFAULT_POOL
 

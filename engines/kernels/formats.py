@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.np.numpy_support import as_dtype
 
 from parley.engines.kernels.pointers import F32, I8, I16, I32, call
-from parley.engines.kernels.target import ARM, FEATURES, LANES
+from parley.engines.kernels.target import ARM, FEATURES, LANES, PANEL
 from parley.engines.types import Precision
 
 # One vector register, seen as each type.
@@ -26,12 +26,47 @@ HAS_BYTE_DOTS = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 HAS_BFLOAT16_DOTS = LANES == 16 and "avx512bf16" in FEATURES
 
 
+# A format in blocks takes this many inputs together, with a scale of their own: see `blocks.py`.
+BLOCK = 64
+BLOCK_LINES = BLOCK // 4
+# What the 16 codes of int4 stand for: Lloyd and Max's levels for a normal distribution, whose deviation is 23 here.
+INT4_LEVELS = (-63, -48, -37, -29, -22, -15, -9, -3, 3, 9, 15, 22, 29, 37, 48, 63)
+INT4_ZERO_POINT = 64  # so that a level has 7 bits, and two products cannot overflow 16
+INT8_ZERO_POINT = 128 if HAS_BYTE_DOTS else 0  # the instruction takes its weights unsigned
+
+
 class Format(NamedTuple):
     element: type  # of a packed matrix's array, which is how a kernel tells the format
     stored: torch.dtype  # of one weight
     group: int  # how many inputs one step multiplies
     widen: Callable[[Any, list[Any]], list[Any]]  # the two halves of a line, from memory's form to the step's
     step: Callable[[Any, Any, Any, Any], Any]  # from sums, weights and a word in every lane, to new sums
+    zero_point: int = 0  # added to each weight that a step sees
+    in_blocks: bool = False
+
+    @property
+    def has_block_scales(self) -> bool:
+        """Then each block starts with one more line, which holds a bfloat16 for each output."""
+        return self.stored == torch.uint4
+
+    @property
+    def line_bytes(self) -> int:
+        bits = 4 if self.stored == torch.uint4 else 8 * self.stored.itemsize
+        return PANEL * self.group * bits // 8
+
+    @property
+    def stretch(self) -> "Stretch":
+        if self.in_blocks:
+            return Stretch(BLOCK, (BLOCK_LINES + self.has_block_scales) * self.line_bytes, BLOCK_LINES + 2)
+        return Stretch(self.group, self.line_bytes, 1)
+
+
+class Stretch(NamedTuple):
+    """What a panel, and a row of encoded inputs, is a whole number of: a line, or a block of lines."""
+
+    inputs: int
+    panel_bytes: int
+    input_words: int
 
 
 def _as_stored(_builder: Any, halves: list[Any]) -> list[Any]:
@@ -42,7 +77,7 @@ def _from_float16(builder: Any, halves: list[Any]) -> list[Any]:
     return [builder.fpext(builder.bitcast(half, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for half in halves]
 
 
-def _from_bfloat16(builder: Any, halves: list[Any]) -> list[Any]:
+def from_bfloat16(builder: Any, halves: list[Any]) -> list[Any]:
     """Output j lies next to output j + LANES, so a shift and a mask widen them."""
     whole = builder.shuffle_vector(*halves, _indices(range(4 * LANES)))
     return _split_words(builder, builder.bitcast(whole, WORDS))
@@ -50,6 +85,24 @@ def _from_bfloat16(builder: Any, halves: list[Any]) -> list[Any]:
 
 def _from_int8(builder: Any, halves: list[Any]) -> list[Any]:
     return [builder.sext(half, SHORTS) for half in halves]
+
+
+def _from_int4(builder: Any, halves: list[Any]) -> list[Any]:
+    """Output j has the low four bits of each byte, and output j + LANES the high four."""
+    line = builder.shuffle_vector(*halves, _indices(range(4 * LANES)))
+    shifted = builder.bitcast(builder.lshr(builder.bitcast(line, SHORTS), SHORTS([4] * 2 * LANES)), BYTES)
+    return [_look_up_levels(builder, builder.and_(each, BYTES([15] * 4 * LANES))) for each in (line, shifted)]
+
+
+def _look_up_levels(builder: Any, codes: Any) -> Any:
+    levels = [level + INT4_ZERO_POINT for level in INT4_LEVELS]
+    if ARM:
+        table = ir.VectorType(I8, 16)(levels)
+        parts = (builder.shuffle_vector(codes, codes, _indices(range(first, first + 16))) for first in (0, 16))
+        found = (call(builder, "llvm.aarch64.neon.tbl1.v16i8", table.type, table, part) for part in parts)
+        return builder.shuffle_vector(*found, _indices(range(32)))
+    name = "llvm.x86.avx512.pshuf.b.512" if LANES == 16 else "llvm.x86.avx2.pshuf.b"
+    return call(builder, name, BYTES, BYTES(levels * (LANES // 4)), codes)
 
 
 def _multiply_floats(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
@@ -78,12 +131,31 @@ def _dot_shorts(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
 
 
 def _dot_bytes(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
+    if HAS_BYTE_DOTS or ARM:
+        return _dot_small_bytes(builder, sums, weights, word)
+    # The weights' signs move to the inputs, which leaves the weights 7 bits.
+    inputs = builder.bitcast(word, BYTES)
+    is_negative = builder.icmp_signed("<", weights, BYTES(None))
+    magnitudes = builder.select(is_negative, builder.neg(weights), weights)
+    if LANES == 8:
+        signed = call(builder, "llvm.x86.avx2.psign.b", BYTES, inputs, weights)
+    else:
+        signed = builder.select(is_negative, builder.neg(inputs), inputs)
+    return _dot_small_bytes(builder, sums, magnitudes, builder.bitcast(signed, WORDS))
+
+
+def _dot_small_bytes(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
+    """Exact on every processor for weights from 0 to 127."""
     if HAS_BYTE_DOTS:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
         return call(builder, name, WORDS, sums, builder.bitcast(weights, WORDS), word)
-    wide = ir.VectorType(I32, 4 * LANES)
-    products = builder.mul(builder.zext(weights, wide), builder.sext(builder.bitcast(word, BYTES), wide))
-    return _add_neighbours(builder, sums, products)
+    inputs = builder.bitcast(word, BYTES)
+    if ARM:
+        wide = ir.VectorType(I32, 4 * LANES)
+        return _add_neighbours(builder, sums, builder.mul(builder.sext(weights, wide), builder.sext(inputs, wide)))
+    name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    pairs = call(builder, name, SHORTS, weights, inputs)
+    return _dot_shorts(builder, sums, pairs, SHORTS([1] * 2 * LANES))
 
 
 def _indices(numbers: range) -> Any:
@@ -110,14 +182,17 @@ def _add_neighbours(builder: Any, sums: Any, products: Any) -> Any:
 # Inputs stay float32, so these three are exact for their weights.
 FLOAT32 = Format(np.float32, torch.float32, 1, _as_stored, _multiply_floats)
 FLOAT16 = Format(np.int16, torch.float16, 1, _from_float16, _multiply_floats)
-BFLOAT16 = Format(np.uint16, torch.bfloat16, 1, _from_bfloat16, _multiply_floats)
+BFLOAT16 = Format(np.uint16, torch.bfloat16, 1, from_bfloat16, _multiply_floats)
 # Inputs are rounded to bfloat16 too.
 BFLOAT16_PAIRS = Format(np.uint32, torch.bfloat16, 2, _as_stored, _dot_bfloat16)
 # A scale for each output, and one for each row of inputs, which become int16 or int8. The sums are exact.
 INT8_PAIRS = Format(np.int8, torch.int8, 2, _from_int8, _dot_shorts)
-INT8_QUADS = Format(np.uint8, torch.uint8, 4, _as_stored, _dot_bytes)  # stored as weight + 128
+INT8_QUADS = Format(np.uint8, torch.uint8, 4, _as_stored, _dot_bytes, INT8_ZERO_POINT)
+# For decoders, whose inputs have outliers that one scale and 8 bits cannot hold.
+INT8_BLOCKS = Format(np.int32, torch.uint8, 4, _as_stored, _dot_bytes, INT8_ZERO_POINT, in_blocks=True)
+INT4_BLOCKS = Format(np.int64, torch.uint4, 4, _from_int4, _dot_small_bytes, INT4_ZERO_POINT, in_blocks=True)
 
-FORMATS = FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, INT8_PAIRS, INT8_QUADS
+FORMATS = FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, INT8_PAIRS, INT8_QUADS, INT8_BLOCKS, INT4_BLOCKS
 
 
 def exact(dtype: torch.dtype) -> Format:

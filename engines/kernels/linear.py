@@ -5,7 +5,15 @@ import numpy as np
 import torch
 
 from parley.engines.kernels import formats
-from parley.engines.kernels.packing import FACTOR_BYTES, MARGIN, allocate_inputs, encode, lines_of, pack
+from parley.engines.kernels.packing import (
+    FACTOR_BYTES,
+    MARGIN,
+    allocate_inputs,
+    encode,
+    input_stride,
+    pack,
+    stretches_of,
+)
 from parley.engines.kernels.pointers import at
 from parley.engines.kernels.target import PANEL, ROWS, kernel
 from parley.engines.kernels.team import Member, assemble, join, new_team, size_of, take, take_row, taken
@@ -21,13 +29,13 @@ def multiply(member: Member, inputs: np.ndarray, matrix: np.ndarray, y: np.ndarr
     """A team's stage: y = (or +=) encoded inputs @ matrix, with its bias. `y` is at least as wide as the panels."""
     rows = len(y)
     panels = len(matrix)
-    lines, line_bytes = lines_of(matrix)
-    stride = MARGIN + lines
+    depth, stretch_bytes = stretches_of(matrix)
+    stride = input_stride(matrix)
     first_line = FACTOR_BYTES // matrix.itemsize
 
     # A task is a range of panels. It goes through the rows in blocks, each of which is a whole number of tiles.
     threads = size_of(member.team)
-    steps = max(rows, ROWS) * lines * panels
+    steps = max(rows, ROWS) * (stride - MARGIN) * panels
     tasks = threads * min(MAX_TASKS_PER_THREAD, 1 + steps // (threads * TASK_STEPS))
     tiles = (rows + ROWS - 1) // ROWS
     blocks = min(tiles, 1 + rows * stride // BLOCK_WORDS)
@@ -40,7 +48,7 @@ def multiply(member: Member, inputs: np.ndarray, matrix: np.ndarray, y: np.ndarr
             for p in range(panels * task // tasks, panels * (task + 1) // tasks):
                 panel = at(matrix, (p, first_line))
                 out = at(y, (first, p * PANEL))
-                times_weights(end - first, x, stride, panel, line_bytes, out, y.shape[1], lines, accumulate)
+                times_weights(end - first, x, stride, panel, stretch_bytes, out, y.shape[1], depth, accumulate)
 
 
 @kernel()

@@ -41,3 +41,22 @@ def recast(_: Any, pointer: Any, element: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(element.instance_type)(pointer, element), build
+
+
+@intrinsic
+def bytes_between(_: Any, start: Any, end: Any) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.sub(builder.ptrtoint(args[1], I64), builder.ptrtoint(args[0], I64))
+
+    return types.int64(start, end), build
+
+
+@intrinsic
+def to_bits(_: Any, value: Any) -> Any:
+    """Of a float32. Positive floats are in the same order as their bits."""
+    return types.int32(types.float32), lambda _context, builder, _signature, args: builder.bitcast(args[0], I32)
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda _context, builder, _signature, args: builder.bitcast(args[0], F32)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, types
+from numba import float32, int32, types
 from numba.extending import intrinsic
 
-from parley.engines.kernels.pointers import F32, I32
+from parley.engines.kernels.pointers import F32, I32, from_bits, to_bits
 from parley.engines.kernels.target import kernel
 
 ANY_ORDER = {"reassoc", "nsz"}
@@ -83,11 +83,33 @@ def sum_of_magnitudes(row: np.ndarray) -> Any:
 
 
 @kernel()
-def softmax(row: np.ndarray) -> None:
-    """In place."""
+def largest(row: np.ndarray) -> Any:
     top = row[0]
     for i in range(len(row)):
         top = _larger(top, row[i])
+    return top
+
+
+@kernel()
+def largest_magnitude(row: np.ndarray) -> Any:
+    """Magnitudes are compared as bits, so that a NaN wins."""
+    peak = int32(0)
+    for i in range(len(row)):
+        peak = max(peak, int32(to_bits(row[i]) & 0x7FFFFFFF))
+    return from_bits(peak)
+
+
+@kernel()
+def soft_cap(row: np.ndarray, cap: Any) -> None:
+    """In place: cap * tanh(row / cap)."""
+    for i in range(len(row)):
+        row[i] = cap * _tanh(row[i] / cap)
+
+
+@kernel()
+def softmax(row: np.ndarray) -> None:
+    """In place."""
+    top = largest(row)
     for i in range(len(row)):
         row[i] = exp(row[i] - top)
     scale = float32(1) / _sum(row)

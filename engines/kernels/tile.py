@@ -9,13 +9,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from parley.engines.kernels import formats
-from parley.engines.kernels.formats import FLOATS, WORDS
+from parley.engines.kernels.formats import BLOCK_LINES, FLOATS, WORDS
 from parley.engines.kernels.pointers import I8, I32, I64, call
 from parley.engines.kernels.target import LANES, PANEL, ROWS, kernel
 
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096
+CACHE_LINE = 64
 
-# The two words before a row of integer inputs.
+# The two words before a row of integer inputs, or before each of its blocks.
 SCALE = -1
 FIRST_SUM = -2  # what its sums start from
 
@@ -31,13 +32,13 @@ class _Operands(NamedTuple):
     x: Any
     x_stride: Any
     panel: Any
-    line_bytes: Any
+    stretch_bytes: Any
     y: Any
     y_stride: Any
-    lines: Any
+    stretches: Any
     accumulate: Any
     prefetch_start: Any  # in bytes from `panel`
-    prefetch_step: Any  # in bytes for each line
+    prefetch_step: Any  # in bytes for each stretch
 
 
 def _pointer(builder: Any, base: Any, offset: int, kind: Any) -> Any:
@@ -63,51 +64,102 @@ def _row_starts(builder: Any, base: Any, stride: Any, first_row: Any, rows: int)
     return [builder.gep(base, [offset]) for offset in offsets]
 
 
-def _emit_sums(builder: Any, form: formats.Format, packed: bool, operands: _Operands, inputs: list[Any]) -> list[Any]:
-    """The loop over the panel's lines. Returns each row's two vectors of sums."""
-    panel = builder.bitcast(operands.panel, I8.as_pointer())
-    half_line = ir.VectorType(I8, LANES * form.group * form.stored.itemsize)
-    line_bytes = I64(2 * half_line.count) if packed else operands.line_bytes
+class _Lines(NamedTuple):
+    """Lines of a panel that are summed without a break, as LLVM values."""
 
+    first: Any
+    stride: Any
+    number: Any
+    prefetch_start: Any  # an address
+    prefetch_step: Any
+
+
+def _load_line(builder: Any, form: formats.Format, line: Any) -> list[Any]:
+    half_line = ir.VectorType(I8, form.line_bytes // 2)
+    return [builder.load(_pointer(builder, line, half * half_line.count, half_line), align=4) for half in (0, 1)]
+
+
+def _prefetch(builder: Any, address: Any, size: int) -> None:
+    for offset in range(0, size, CACHE_LINE):
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [I64(offset)]), I32(0), I32(3), I32(1))
+
+
+def _emit_sums(builder: Any, form: formats.Format, lines: _Lines, inputs: list[Any]) -> list[list[Any]]:
+    """The loop over lines. Returns each row's two vectors of sums."""
     sums = []
     for row in inputs:
         initial = FLOATS(None) if form.stored.is_floating_point else broadcast(builder, row, I64(FIRST_SUM))
         sums.append([cgutils.alloca_once_value(builder, initial) for _ in range(2)])
 
-    with cgutils.for_range(builder, operands.lines) as loop:
-        ahead = builder.add(operands.prefetch_start, builder.mul(loop.index, operands.prefetch_step))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(panel, [ahead]), I32(0), I32(3), I32(1))
-        line = builder.gep(panel, [builder.mul(loop.index, line_bytes)])
-        halves = [builder.load(_pointer(builder, line, half * half_line.count, half_line), align=4) for half in (0, 1)]
-        weights = form.widen(builder, halves)
+    with cgutils.for_range(builder, lines.number) as loop:
+        ahead = builder.gep(lines.prefetch_start, [builder.mul(loop.index, lines.prefetch_step)])
+        _prefetch(builder, ahead, form.line_bytes)
+        line = builder.gep(lines.first, [builder.mul(loop.index, lines.stride)])
+        weights = form.widen(builder, _load_line(builder, form, line))
         for row, totals in zip(inputs, sums, strict=True):
             word = broadcast(builder, row, loop.index)
             for total, weight in zip(totals, weights, strict=True):
                 builder.store(form.step(builder, builder.load(total), weight, word), total)
         last_block = builder.block
     _keep_rolled(last_block.terminator)
-    return sums
+    return [[builder.load(total) for total in totals] for totals in sums]
+
+
+def _input_scale(builder: Any, row: Any) -> Any:
+    return builder.bitcast(broadcast(builder, row, I64(SCALE)), FLOATS)
+
+
+def _emit_block_sums(builder: Any, form: formats.Format, blocks: _Lines, inputs: list[Any]) -> list[list[Any]]:
+    """The loop over blocks. Each one's exact sums are scaled, and added up as floats."""
+    totals = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for _ in inputs]
+    line_step = builder.sdiv(blocks.prefetch_step, I64(BLOCK_LINES + form.has_block_scales))
+    with cgutils.for_range(builder, blocks.number) as loop:
+        block = builder.gep(blocks.first, [builder.mul(loop.index, blocks.stride)])
+        ahead = builder.gep(blocks.prefetch_start, [builder.mul(loop.index, blocks.prefetch_step)])
+        if form.has_block_scales:
+            _prefetch(builder, builder.gep(ahead, [I64(-form.line_bytes)]), form.line_bytes)
+        first_line = builder.gep(block, [I64(form.has_block_scales * form.line_bytes)])
+        lines = _Lines(first_line, I64(form.line_bytes), I64(BLOCK_LINES), ahead, line_step)
+        first_word = builder.add(builder.mul(loop.index, I64(form.stretch.input_words)), I64(-FIRST_SUM))
+        words = [builder.gep(row, [first_word]) for row in inputs]
+        sums = _emit_sums(builder, form, lines, words)
+
+        weight_scales = (
+            formats.from_bfloat16(builder, _load_line(builder, form, block)) if form.has_block_scales else []
+        )
+        for row, row_sums, row_totals in zip(words, sums, totals, strict=True):
+            for half, total in enumerate(row_totals):
+                scale = _input_scale(builder, row)
+                if weight_scales:
+                    scale = builder.fmul(scale, builder.bitcast(weight_scales[half], FLOATS))
+                exact = builder.sitofp(row_sums[half], FLOATS)
+                builder.store(call(builder, f"llvm.fma.v{LANES}f32", FLOATS, exact, scale, builder.load(total)), total)
+        last_block = builder.block
+    _keep_rolled(last_block.terminator)
+    return [[builder.load(total) for total in row_totals] for row_totals in totals]
 
 
 def _emit_tile(builder: Any, rows: int, form: formats.Format, packed: bool, operands: _Operands) -> None:
     """The code for exactly `rows` rows. A `packed` panel has its scales and biases just before its lines."""
     inputs = _row_starts(builder, operands.x, operands.x_stride, operands.first_row, rows)
-    sums = _emit_sums(builder, form, packed, operands, inputs)
-    outputs = _row_starts(builder, operands.y, operands.y_stride, operands.first_row, rows)
     panel = builder.bitcast(operands.panel, I8.as_pointer())
+    stride = I64(form.stretch.panel_bytes) if packed else operands.stretch_bytes
+    ahead = builder.gep(panel, [operands.prefetch_start])
+    stretches = _Lines(panel, stride, operands.stretches, ahead, operands.prefetch_step)
+    sums = (_emit_block_sums if form.in_blocks else _emit_sums)(builder, form, stretches, inputs)
+    outputs = _row_starts(builder, operands.y, operands.y_stride, operands.first_row, rows)
 
     def floats_at(index: int) -> Any:
         return builder.load(_pointer(builder, panel, 4 * index, FLOATS), align=4)
 
-    for row, output_row, totals in zip(inputs, outputs, sums, strict=True):
-        for half, total in enumerate(totals):
+    for row, output_row, results in zip(inputs, outputs, sums, strict=True):
+        for half, result in enumerate(results):
             column = half * LANES
-            result = builder.load(total)
             output = _pointer(builder, output_row, column, FLOATS)
-            if not form.stored.is_floating_point:
-                input_scale = builder.bitcast(broadcast(builder, row, I64(SCALE)), FLOATS)
-                weight_scales = floats_at(column - 2 * PANEL)
-                scales = builder.fmul(input_scale, weight_scales)
+            if form.in_blocks:
+                result = builder.fmul(result, floats_at(column - 2 * PANEL))
+            elif not form.stored.is_floating_point:
+                scales = builder.fmul(_input_scale(builder, row), floats_at(column - 2 * PANEL))
                 result = builder.fmul(builder.sitofp(result, FLOATS), scales)
             if packed:
                 biases = floats_at(column - PANEL)
@@ -149,7 +201,23 @@ def times_panel(
 ) -> None:
     """y[:rows, :PANEL] = (or +=) x[:rows, :depth] @ panel. All three are pointers to float32, from `at`."""
     line_bytes = 4 * panel_stride
-    prefetch_start = 16 * line_bytes
+    times_lines(rows, x, x_stride, panel, line_bytes, y, y_stride, depth, accumulate, 16 * line_bytes)
+
+
+@kernel()
+def times_lines(
+    rows: int,
+    x: Any,
+    x_stride: int,
+    panel: Any,
+    line_bytes: int,
+    y: Any,
+    y_stride: int,
+    depth: int,
+    accumulate: bool,
+    prefetch_start: int,
+) -> None:
+    """`times_panel` for a panel of any floats. It fetches as many lines from `prefetch_start` bytes after `panel`."""
     first = 0
     for tiles_left in range((rows + ROWS - 1) // ROWS, 0, -1):
         count = (rows - first) // tiles_left
@@ -160,16 +228,16 @@ def times_panel(
 
 @kernel()
 def times_weights(
-    rows: int, x: Any, x_stride: int, panel: Any, line_bytes: int, y: Any, y_stride: int, lines: int, accumulate: bool
+    rows: int, x: Any, x_stride: int, panel: Any, stride: int, y: Any, y_stride: int, depth: int, accumulate: bool
 ) -> None:
-    """`times_panel` for encoded inputs and packed weights. Their scales and biases lie just before `panel`."""
+    """`times_panel` for encoded inputs, and a packed panel of `depth` stretches that are `stride` bytes long."""
     tiles = (rows + ROWS - 1) // ROWS
     # Each tile fetches its part of the next panel, so that memory is busy for as long as the arithmetic is.
-    prefetch_step = (line_bytes + tiles - 1) // tiles
+    prefetch_step = (stride + tiles - 1) // tiles
     first = 0
     for tile in range(tiles):
         count = (rows - first) // (tiles - tile)
-        prefetch_start = PREFETCH_BYTES if tiles == 1 else lines * (line_bytes + tile * prefetch_step)
-        operands = first, x, x_stride, panel, line_bytes, y, y_stride, lines, accumulate, prefetch_start, prefetch_step
+        prefetch_start = PREFETCH_BYTES if tiles == 1 else depth * (stride + tile * prefetch_step)
+        operands = first, x, x_stride, panel, stride, y, y_stride, depth, accumulate, prefetch_start, prefetch_step
         _packed_tile(count, operands)
         first += count

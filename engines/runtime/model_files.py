@@ -5,6 +5,8 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
+from parley.engines.types import SetupError
+
 # A model may load without these, but with other tokens or another chat template than its publisher gave it.
 SETTINGS = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
@@ -24,6 +26,16 @@ def to_download(listing: Collection[str]) -> list[str]:
     small = [name for pattern in _SMALL_FILES for name in fnmatch.filter(names, pattern)]
     formats = (fnmatch.filter(names, pattern) for pattern in _WEIGHTS)
     return small + next(filter(None, formats), [])
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would read: a folder may hold other formats, and leftovers, beside them."""
+    for whole, index in zip(_WHOLE_WEIGHTS, _INDEXES, strict=False):
+        if (folder / whole).is_file():
+            return [folder / whole]
+        if (folder / index).is_file():
+            return [folder / shard for shard in sorted(_shards(folder / index))]
+    raise SetupError(f"{folder} has no {_WHOLE_WEIGHTS[0]} or {_WHOLE_WEIGHTS[1]}, and no index of their shards")
 
 
 def is_adapter(folder: Path) -> bool:

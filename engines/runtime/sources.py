@@ -41,6 +41,8 @@ def check(spec: ModelSpec) -> None:
         return
     if not spec.fetched_by_vllm:
         read_config(spec)
+    if spec.draft:
+        read_config(spec.draft)
     for name, source in spec.adapters.items():
         _find_config(ModelSpec(name=f"{spec.name}.adapters.{name}", source=source), "adapter_config.json")
 

@@ -12,12 +12,12 @@ from parley.engines.interface import Emit
 from parley.engines.kernels import kernel_path
 from parley.engines.runtime import devices, sources
 from parley.engines.runtime.compute import ComputeThread, finish
+from parley.engines.runtime.weights import Weights
 from parley.engines.speech.engine import SpeechEngine
 from parley.engines.speech.models import mel
 from parley.engines.speech.models.cut_speech import CutSpeech
 from parley.engines.speech.models.short_turns import ShortTurns
 from parley.engines.speech.models.torch_recognisers import Parakeet, Wav2Vec2
-from parley.engines.speech.models.weights import Weights
 from parley.engines.speech.models.whisper import FRAME as WHISPER_FRAME
 from parley.engines.speech.models.whisper import Whisper
 from parley.engines.speech.recogniser import Hints, Recogniser, Speller

@@ -5,10 +5,10 @@ import logging
 from pathlib import Path
 
 from parley.engines.interface import Engine
-from parley.engines.loader import INT8_NEEDS_KERNELS, Loader, precision_of
+from parley.engines.loader import Loader, check_precision, precision_of
 from parley.engines.runtime import devices, fingerprints, sources
 from parley.engines.text.builtin.load import load_text_engine
-from parley.engines.types import ModelSpec, SetupError, TextModelSpec
+from parley.engines.types import ModelSpec, Precision, SetupError, TextModelSpec
 
 logger = logging.getLogger("parley")
 
@@ -52,8 +52,7 @@ class TextLoader(Loader[TextModelSpec]):
         return self.spec.engine == "auto" and self.environment.device.type == "cuda" and _vllm_is_installed()
 
     async def _launch_vllm(self) -> Engine:
-        if self.spec.quantization == "int8":
-            raise SetupError(INT8_NEEDS_KERNELS)
+        check_precision(self.spec, Precision.FLOAT)
         from parley.engines.text.on_vllm.engine import VllmEngine
 
         shared = self.environment

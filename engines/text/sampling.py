@@ -31,6 +31,10 @@ class TokenQuery:
     reply: Reply
     choice: int  # its index in the request, which seeds its draws
 
+    @property
+    def draw(self) -> float:
+        return uniform(self.plan.options.seed, self.choice, len(self.reply.tokens))
+
 
 @dataclass(slots=True)
 class BeamQuery:
@@ -59,45 +63,64 @@ Query = TokenQuery | BeamQuery | PromptQuery | None  # None: the row is only che
 Answer = Sampled | Candidates | Logprob | None
 
 
+class Picker:
+    """The part of sampling that goes through every logit of every row. This is the plain way, one row at a time."""
+
+    def finite_rows(self, logits: np.ndarray) -> list[bool]:
+        return [bool(np.isfinite(row).all()) for row in logits]
+
+    def pick(self, logits: np.ndarray, queries: dict[int, TokenQuery]) -> Pass[list[int | None]]:
+        """A token for each of these rows, or None where all are masked."""
+        tokens = []
+        for count, (row, query) in enumerate(queries.items()):
+            yield from _pause_after(count)
+            tokens.append(pick(logits[row], query.plan.options, query.draw))
+        return tokens
+
+
 def sample(
-    logits: np.ndarray, queries: Sequence[Query], failed: Callable[[int, Exception], None]
+    logits: np.ndarray, queries: Sequence[Query], failed: Callable[[int, Exception], None], picker: Picker
 ) -> Pass[list[Answer]]:
     """Answer one query for each row of `logits`, which are overwritten. No reply is changed.
 
     If a row fails, `failed` gets its index and the error, its answer is None, and the other rows go on.
     """
     answers: list[Answer] = [None] * len(queries)
-    for row, query in enumerate(queries):
-        if row and row % SLICE_ROWS == 0:
-            yield None
+    to_pick: dict[int, TokenQuery] = {}
+    logprobs: dict[int, np.ndarray] = {}  # the model's own, from before the bias, the penalties and the temperature
+    for row, (query, is_finite) in enumerate(zip(queries, picker.finite_rows(logits), strict=True)):
+        yield from _pause_after(row)
         try:
-            answers[row] = _answer(logits[row], query)
+            if not is_finite:
+                raise ParleyError(Code.INTERNAL, "The model produced logits that are not finite numbers.")
+            if isinstance(query, TokenQuery):
+                if query.plan.options.logprobs is not None:
+                    logprobs[row] = log_softmax(logits[row])
+                adjust(logits[row], query.plan, query.reply.tokens)
+                mask(logits[row], query.plan, query.reply)
+                to_pick[row] = query
+            elif isinstance(query, BeamQuery):
+                answers[row] = _candidates(logits[row], query)
+            elif isinstance(query, PromptQuery):
+                answers[row] = describe(query.plan, log_softmax(logits[row]), query.token)
+        except Exception as error:
+            failed(row, error)
+
+    tokens = yield from picker.pick(logits, to_pick)
+    for count, ((row, query), token) in enumerate(zip(to_pick.items(), tokens, strict=True)):
+        yield from _pause_after(count)
+        try:
+            if token is None:
+                raise dead_end()
+            answers[row] = Sampled(token, describe(query.plan, logprobs[row], token) if row in logprobs else None)
         except Exception as error:
             failed(row, error)
     return answers
 
 
-def _answer(logits: np.ndarray, query: Query) -> Answer:
-    if not np.isfinite(logits).all():
-        raise ParleyError(Code.INTERNAL, "The model produced logits that are not finite numbers.")
-    if isinstance(query, TokenQuery):
-        return _next_token(logits, query)
-    if isinstance(query, BeamQuery):
-        return _candidates(logits, query)
-    if isinstance(query, PromptQuery):
-        return describe(query.plan, log_softmax(logits), query.token)
-    return None
-
-
-def _next_token(logits: np.ndarray, query: TokenQuery) -> Sampled:
-    """Its log-probability is the model's own, from before the bias, the penalties and the temperature."""
-    plan = query.plan
-    reply = query.reply
-    logprobs = None if plan.options.logprobs is None else log_softmax(logits)
-    adjust(logits, plan, reply.tokens)
-    mask(logits, plan, reply)
-    token = pick(logits, plan.options, query.choice, len(reply.tokens))
-    return Sampled(token, None if logprobs is None else describe(plan, logprobs, token))
+def _pause_after(rows: int) -> Pass[None]:
+    if rows and rows % SLICE_ROWS == 0:
+        yield None
 
 
 def _candidates(logits: np.ndarray, query: BeamQuery) -> Candidates:
@@ -184,12 +207,16 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def pick(logits: np.ndarray, options: Options, choice: int, position: int) -> int:
-    """The greedy token, or a draw from those that `min_p`, `top_k` and `top_p` leave."""
+def is_greedy(options: Options) -> bool:
+    return options.temperature < COLDEST or options.top_k == 1
+
+
+def pick(logits: np.ndarray, options: Options, draw: float) -> int | None:
+    """The greedy token, or the one that `draw` hits of those that `min_p`, `top_k` and `top_p` leave."""
     top = int(logits.argmax())
     if logits[top] == -np.inf:
-        raise dead_end()
-    if options.temperature < COLDEST or options.top_k == 1:
+        return None
+    if is_greedy(options):
         return top
     weights = np.exp((logits - logits[top]) / np.float32(options.temperature))
     floor = options.min_p  # the weight of the top token is 1
@@ -202,5 +229,4 @@ def pick(logits: np.ndarray, options: Options, choice: int, position: int) -> in
         lightest_kept = ranked[np.searchsorted(mass, options.top_p * mass[-1])]
         tokens = tokens[weights[tokens] >= lightest_kept]
     mass = weights[tokens].cumsum(dtype=np.float64)
-    draw = uniform(options.seed, choice, position)
     return int(tokens[np.searchsorted(mass, draw * mass[-1])])

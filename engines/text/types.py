@@ -118,6 +118,8 @@ class Usage:
     first_scheduled_ns: int = 0
     first_token_ns: int = 0
     last_token_ns: int = 0
+    guessed_tokens: int = 0  # by the built-in engine's speculation
+    accepted_guesses: int = 0
 
 
 @dataclass(frozen=True, slots=True)

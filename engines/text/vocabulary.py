@@ -46,6 +46,11 @@ class Vocabulary:
     def token_named(self, name: str) -> int | None:
         return self._backend.token_to_id(name)
 
+    def shares_tokens_with(self, other: "Vocabulary") -> bool:
+        """Apart from added tokens, which differ between the sizes of one family."""
+        own, others = (each._backend.get_vocab(with_added_tokens=False) for each in (self, other))
+        return own == others
+
     def piece(self, token: int) -> bytes:
         """The bytes of one token, which may be part of a character."""
         name = self._backend.id_to_token(token) or ""

@@ -69,11 +69,17 @@ class Load:
 
 
 async def under_load(
-    http: httpx.AsyncClient, model: str, clients: int, prompt_tokens: int, new_tokens: int, rounds: int = 2
+    http: httpx.AsyncClient,
+    model: str,
+    clients: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    rounds: int = 2,
+    **options: Any,
 ) -> Load:
     """Each client sends its next request when it has the last one's reply."""
     prompts = Prompts()
-    options = {"max_tokens": new_tokens, "ignore_eos": True, "return_num_output_tokens": True}
+    options |= {"max_tokens": new_tokens, "ignore_eos": True, "return_num_output_tokens": True}
 
     async def ask() -> list[Streamed]:
         return [await generate_stream(http, model, text_input=prompts(prompt_tokens), **options) for _ in range(rounds)]

@@ -17,6 +17,8 @@ class TextMetrics(TaskMetrics):
         self.prompt_tokens = registry.counter("prompt_tokens", "Tokens in the prompts of completed requests.")
         self.cached_tokens = registry.counter("cached_tokens", "Prompt tokens that were hits in the prefix cache.")
         self.generated_tokens = registry.counter("generated_tokens", "Tokens generated.")
+        self.guessed_tokens = registry.counter("guessed_tokens", "Tokens that the built-in engine's speculation tried.")
+        self.accepted_guesses = registry.counter("accepted_guesses", "Guessed tokens that were right.")
 
     def observer(self, model: str) -> Observer:
         return _RequestObserver(self, model).observe
@@ -61,3 +63,5 @@ class _RequestObserver:
         self._metrics.queue.labels(self._model).observe(queued_ns / 1e9)
         self._metrics.prompt_tokens.labels(self._model).inc(usage.prompt_tokens)
         self._metrics.cached_tokens.labels(self._model).inc(min(usage.cached_tokens, usage.prompt_tokens))
+        self._metrics.guessed_tokens.labels(self._model).inc(usage.guessed_tokens)
+        self._metrics.accepted_guesses.labels(self._model).inc(usage.accepted_guesses)

@@ -24,8 +24,15 @@ class Defaults(Section, TritonFields):
         return self
 
 
+class Speculation(Section):
+    lookup: bool | None = None
+    draft: Annotated[str, Field(min_length=1)] | None = None
+
+
 class TextModel(Model):
     task: Literal["generate"]
+    quantization: Literal["auto", "none", "bfloat16", "int8", "int4"] = "auto"
+    speculation: Speculation = Speculation()
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     exclude_input_in_output: bool = False
     chat_template: str | None = None

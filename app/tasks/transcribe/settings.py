@@ -10,6 +10,7 @@ from parley.app.tasks.settings import Model
 
 class SpeechModel(Model, SpeechOptions):
     task: Literal["transcribe"]
+    quantization: Literal["auto", "none", "int8"] = "auto"
     languages: list[Language] = []
     # For Triton's sequences.
     sample_rate: Rate = 16000

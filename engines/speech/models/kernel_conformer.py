@@ -13,8 +13,8 @@ from parley.engines.kernels.packing import as_panels, empty_matrices, pack
 from parley.engines.kernels.target import PANEL, aligned_zeros
 from parley.engines.kernels.team import new_team
 from parley.engines.runtime.compute import Pass
+from parley.engines.runtime.weights import Weights
 from parley.engines.speech.models.mel import HOP, LogMel
-from parley.engines.speech.models.weights import Weights
 from parley.engines.speech.types import MAX_CLIP
 
 NORMS = "feed_forward1", "self_att", "conv", "feed_forward2", "out"

@@ -13,10 +13,10 @@ from parley.engines.kernels.linear import Linear
 from parley.engines.kernels.packing import empty_matrices, pack
 from parley.engines.kernels.team import new_team
 from parley.engines.runtime.compute import Pass
+from parley.engines.runtime.weights import Weights
 from parley.engines.speech.decoding.hotwords import ClipScorer, CtcScorer
 from parley.engines.speech.decoding.paths import Decoded, Emission, Path, choose_forks, collapse, splice
 from parley.engines.speech.models.kernel_conformer import KernelConformer, linear
-from parley.engines.speech.models.weights import Weights
 from parley.engines.speech.recogniser import PASS_SECONDS, Hints, Hypothesis, Speller, with_alternatives
 from parley.engines.types import Code, ParleyError, Precision
 

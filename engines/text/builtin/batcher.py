@@ -1,10 +1,9 @@
-"""The loop of the built-in engine: schedule, compute, choose tokens. A failure ends only the request that caused it."""
+"""The loop of the built-in engine: schedule, guess, compute, choose tokens. A failure ends only its own request."""
 
 import bisect
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
@@ -15,21 +14,14 @@ from parley.engines.text.base import OutputBuilder
 from parley.engines.text.beams import BeamSearch
 from parley.engines.text.blocks import BLOCK_TOKENS
 from parley.engines.text.builtin.groups import Chunk, Group, Sequence
+from parley.engines.text.builtin.model import Model
 from parley.engines.text.builtin.scheduler import Scheduler
+from parley.engines.text.builtin.speculation import MAX_GUESSES, Candidate, Guesser, Speculator
 from parley.engines.text.builtin.step_size import StepSizer
 from parley.engines.text.choice import Choice
 from parley.engines.text.plan import Plan
 from parley.engines.text.types import Logprob
 from parley.engines.types import report
-
-
-class Model(Protocol):
-    path: str
-
-    def copy_blocks(self, sources: list[int], targets: list[int]) -> None: ...
-
-    def forward(self, chunks: list[Chunk]) -> Pass[np.ndarray]:
-        """Write the chunks' keys and values, and return the float32 logits that they ask for. Safe to repeat."""
 
 
 @dataclass(slots=True, eq=False)
@@ -40,18 +32,27 @@ class TextJob:
     plan: Plan
     output: OutputBuilder
     searches: dict[Group["TextJob"], Choice | BeamSearch] = field(default_factory=dict)
+    guessers: dict[Group["TextJob"], Guesser] = field(default_factory=lambda: defaultdict(Guesser))
 
 
 class Batcher:
     """A `Stepper` of the compute thread. Other threads only append to its `inbox`."""
 
     def __init__(
-        self, model: Model, scheduler: Scheduler[TextJob], emit: Emit, step_sizer: StepSizer | None = None
+        self,
+        model: Model,
+        scheduler: Scheduler[TextJob],
+        emit: Emit,
+        picker: sampling.Picker,
+        speculator: Speculator | None = None,
+        step_sizer: StepSizer | None = None,
     ) -> None:
         self.model = model
         self.scheduler = scheduler
         self.inbox: deque[tuple[str, Plan | None]] = deque()  # None cancels
         self._emit = emit
+        self._picker = picker
+        self._speculator = speculator
         self._jobs: dict[str, TextJob] = {}
         self._events: list[tuple[str, Event]] = []
         self._step: Pass[None] | None = None
@@ -76,14 +77,38 @@ class Batcher:
 
     def _run_step(self) -> Pass[None]:
         self._read_inbox()
-        chunks = self.scheduler.schedule(self._step_sizer.next_step(self.scheduler.batch))
-        self._step_sizer.scheduled(sum(len(chunk.tokens) for chunk in chunks))
-        work: dict[TextJob, list[Chunk[TextJob]]] = {}
+        max_tokens = min(self._step_sizer.next_step(self.scheduler.batch), self.scheduler.step_tokens)
+        chunks = self.scheduler.schedule(max_tokens)
         for chunk in chunks:
             chunk.group.owner.output.scheduled()
-            work.setdefault(chunk.group.owner, []).append(chunk)
+        candidates = []
+        if self._speculator:
+            candidates = self._candidates(chunks)
+            yield from self._speculator.guess(chunks, candidates, max_tokens)
+            guesses = {each.chunk.group: each.guesses for each in candidates if each.guesses}
+            chunks = [chunk.with_guesses(guesses[chunk.group]) if chunk.group in guesses else chunk for chunk in chunks]
+        self._step_sizer.scheduled(sum(len(chunk.tokens) for chunk in chunks))
+        yield from self._compute(chunks)
+        for candidate in candidates:
+            self.scheduler.take_back(candidate.chunk.group)
 
-        def compute(jobs: list[TextJob]) -> Pass[np.ndarray]:
+    def _candidates(self, chunks: list[Chunk[TextJob]]) -> list[Candidate]:
+        """The replies that are past their first token, which must not wait for guesses, and not at their last."""
+        candidates = []
+        for chunk in chunks:
+            job = chunk.group.owner
+            search = job.searches[chunk.group]
+            is_latest_token = chunk.start == len(chunk.group.sequences[chunk.index].tokens) - 1
+            if isinstance(search, Choice) and search.reply.tokens and is_latest_token:
+                tokens_left = job.plan.max_tokens - len(search.reply.tokens)
+                if limit := self.scheduler.lend(chunk, min(MAX_GUESSES, tokens_left - 1)):
+                    candidates.append(Candidate(chunk, job.guessers[chunk.group], limit, tokens_left))
+        return candidates
+
+    def _compute(self, chunks: list[Chunk[TextJob]]) -> Pass[None]:
+        work = _by_job(chunks)
+
+        def forward(jobs: list[TextJob]) -> Pass[np.ndarray]:
             batch = [chunk for job in jobs for chunk in work[job]]
             if copies := [chunk.copy for chunk in batch if chunk.copy]:
                 self.model.copy_blocks([source for source, _ in copies], [target for _, target in copies])
@@ -91,14 +116,36 @@ class Batcher:
 
         computed: list[tuple[list[TextJob], np.ndarray]] = []
         if work:
-            yield from isolating(list(work), compute, lambda *result: computed.append(result), self._fail)
+            yield from isolating(list(work), forward, lambda *result: computed.append(result), self._fail)
         for jobs, logits in computed:  # just once, unless the batch failed and was halved
-            yield from self._choose_tokens(jobs, work, logits)
+            yield from self._use_logits([chunk for job in jobs for chunk in work[job]], logits)
 
-    def _choose_tokens(
-        self, jobs: list[TextJob], work: dict[TextJob, list[Chunk[TextJob]]], logits: np.ndarray
-    ) -> Pass[None]:
+    def _use_logits(self, chunks: list[Chunk[TextJob]], logits: np.ndarray) -> Pass[None]:
+        """Choose each sequence's next token. Where that is the guessed one, the next row is a step already taken."""
+        first_rows = itertools.accumulate((chunk.logits for chunk in chunks), initial=0)
+        due = list(zip(chunks, first_rows, strict=False))
+        for chunk in chunks:
+            chunk.group.owner.output.usage.guessed_tokens += chunk.guesses
+        while due:
+            certain = [(chunk.without_guesses(), first) for chunk, first in due]
+            rows = [first + row for chunk, first in certain for row in range(chunk.logits)]
+            work = _by_job([chunk for chunk, _ in certain])
+            yield from self._choose_tokens(work, logits if len(rows) == len(logits) else logits[rows])
+            due = [(chunk.from_first_guess(), first + 1) for chunk, first in due if self._guess_holds(chunk)]
+
+    def _guess_holds(self, chunk: Chunk[TextJob]) -> bool:
+        group = chunk.group
+        job = group.owner
+        if not chunk.guesses or group not in job.searches:
+            return False
+        hit = group.sequences[0].tokens[-1] == chunk.tokens[1]
+        job.guessers[group].note(hit)
+        job.output.usage.accepted_guesses += hit
+        return hit
+
+    def _choose_tokens(self, work: dict[TextJob, list[Chunk[TextJob]]], logits: np.ndarray) -> Pass[None]:
         """Sample all the rows in one call, and give each job the answers for its own."""
+        jobs = list(work)
         queries: list[sampling.Query] = []
         first_rows = []
         for job in jobs:
@@ -113,7 +160,7 @@ class Batcher:
                 failed_jobs.add(job)
                 self._fail(job, error)
 
-        answers = yield from sampling.sample(logits, queries, row_failed)
+        answers = yield from sampling.sample(logits, queries, row_failed, self._picker)
         for job, (first, end) in zip(jobs, itertools.pairwise([*first_rows, len(queries)]), strict=True):
             if job in failed_jobs:  # its chunks may hold NaN, so they must not reach the prefix cache
                 continue
@@ -144,6 +191,7 @@ class Batcher:
         if steps:
             self.scheduler.extend(group, steps)
             return
+        self.scheduler.take_back(group)
         usage = job.output.usage
         # The least, because a later choice also finds what an earlier one has just computed.
         usage.reused_blocks = min(usage.reused_blocks, group.reused_blocks) if usage.new_blocks else group.reused_blocks
@@ -209,7 +257,15 @@ class Batcher:
     def _drop(self, job: TextJob) -> None:
         for group in job.searches:
             self.scheduler.remove(group)
+        job.searches.clear()
         del self._jobs[job.name]
+
+
+def _by_job(chunks: list[Chunk[TextJob]]) -> dict[TextJob, list[Chunk[TextJob]]]:
+    work = defaultdict(list)
+    for chunk in chunks:
+        work[chunk.group.owner].append(chunk)
+    return work
 
 
 def _queries(job: TextJob, chunk: Chunk[TextJob]) -> list[sampling.Query]:

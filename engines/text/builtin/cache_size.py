@@ -22,10 +22,11 @@ _CGROUP_FILES = (
 )
 
 
-def default_bytes(device: torch.device, context_bytes: int) -> int:
+def default_bytes(device: torch.device, context_bytes: int, mapped_bytes: int = 0) -> int:
     """The usual size, or what one whole context takes if that is more, as far as memory allows."""
     if device.type == "cpu":
-        return max(CPU_CACHE_BYTES, min(context_bytes, int(available_memory() * CPU_MEMORY_SHARE)))
+        available = available_memory() - mapped_bytes  # the system counts mapped weights as free
+        return max(CPU_CACHE_BYTES, min(context_bytes, int(available * CPU_MEMORY_SHARE)))
     free, total = torch.cuda.mem_get_info(device)
     spare = free - devices.headroom(total)
     usual = min(free * GPU_CACHE_SHARE, spare)

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from parley.engines.text.blocks import BLOCK_TOKENS, blocks_for
@@ -69,7 +69,21 @@ class Chunk(Generic[Owner]):
     blocks: list[int]
     logits: int  # how many of the last tokens need theirs
     copy: tuple[int, int] | None = None  # a shared block, and the private one to fill from it first
+    guesses: int = 0  # how many of the tokens are only guessed: all but the first, or none
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def with_guesses(self, guesses: list[int]) -> "Chunk[Owner]":
+        """For a chunk of one token."""
+        return replace(self, tokens=self.tokens + guesses, logits=1 + len(guesses), guesses=len(guesses))
+
+    def without_guesses(self) -> "Chunk[Owner]":
+        return replace(self, tokens=self.tokens[:1], logits=1, guesses=0) if self.guesses else self
+
+    def from_first_guess(self) -> "Chunk[Owner]":
+        """What is left, once that guess has proved right."""
+        return replace(
+            self, tokens=self.tokens[1:], start=self.start + 1, logits=self.guesses, guesses=self.guesses - 1
+        )

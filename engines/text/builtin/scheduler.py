@@ -33,7 +33,7 @@ class Scheduler(Generic[Owner]):
         self.pool = pool
         self.batch = 0
         self.preemptions = 0
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
         self._prefix_cache = prefix_cache
         self._queues: dict[str, _Queue[Owner]] = {}  # of the tenants with work, in the order of the next step
         self._preempted: set[Group[Owner]] = set()  # in this step
@@ -64,7 +64,7 @@ class Scheduler(Generic[Owner]):
         self._preempted.clear()
 
         chunks: list[Chunk[Owner]] = []
-        budget = min(max_tokens, self._step_tokens)
+        budget = min(max_tokens, self.step_tokens)
         queues = list(self._queues.values())
         for place, queue in enumerate(queues):
             # It leaves the later tenants' replies their next tokens, as far as that leaves it an equal part.
@@ -79,6 +79,22 @@ class Scheduler(Generic[Owner]):
         chunks = [chunk for chunk in chunks if chunk.group not in self._preempted]
         self._preempted.clear()
         return chunks
+
+    def lend(self, chunk: Chunk[Owner], tokens: int) -> int:
+        """Make room for up to `tokens` guesses after a scheduled chunk, at no group's cost. Returns how many fit."""
+        group = chunk.group
+        blocks = group.sequences[chunk.index].blocks
+        while len(blocks) < blocks_for(chunk.end + tokens) and self.pool.available:
+            blocks.append(self.pool.allocate(group.tenant))
+            group.new_blocks += 1
+        return min(tokens, len(blocks) * BLOCK_TOKENS - chunk.end)
+
+    def take_back(self, group: Group[Owner]) -> None:
+        """Free the lent blocks that no right guess has reached."""
+        sequence = group.sequences[0]
+        while len(sequence.blocks) > blocks_for(sequence.computed):
+            self.pool.release([sequence.blocks.pop()])
+            group.new_blocks -= 1
 
     def commit(self, chunk: Chunk[Owner]) -> None:
         """Record that a chunk was computed, and offer the blocks that it filled to later prompts."""
@@ -176,7 +192,7 @@ class Scheduler(Generic[Owner]):
 
     def _claim_room(self, group: Group[Owner], blocks: int) -> bool:
         """A group that would be alone always has room: its plan was checked against the whole cache."""
-        while self.batch and (blocks > self.pool.available or self.batch + group.width > self._step_tokens):
+        while self.batch and (blocks > self.pool.available or self.batch + group.width > self.step_tokens):
             victim = self._last_of_largest(by_blocks=blocks > self.pool.available)
             if victim is None or not self._may_displace(group, blocks, victim):
                 return False
@@ -192,7 +208,7 @@ class Scheduler(Generic[Owner]):
         tenants = len(self._queues)
         blocks = self.pool.held[tenant] + more_blocks
         batch = self._queues[tenant].batch + more_width
-        return blocks * tenants <= self.pool.size and batch * tenants <= self._step_tokens
+        return blocks * tenants <= self.pool.size and batch * tenants <= self.step_tokens
 
     def _last_of_largest(self, by_blocks: bool) -> Group[Owner] | None:
         """The group to preempt: the last of the tenant that has the most blocks, or the most of the batch."""

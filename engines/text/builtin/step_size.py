@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STEP_SECONDS = 0.12
-MIN_TOKENS = 32  # beyond the running sequences' own: with fewer, a step mostly reads the weights
+FIRST_STEP_TOKENS = 64
+MIN_TOKENS = 16  # beyond the running sequences' own: with fewer, a step mostly reads the weights
 
 
 class StepSizer:
@@ -13,7 +14,7 @@ class StepSizer:
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
-        self._allowed = 2 * MIN_TOKENS
+        self._allowed = FIRST_STEP_TOKENS
         # Of the step under way.
         self._tokens = 0
         self._seconds = 0.0

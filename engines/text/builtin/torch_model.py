@@ -94,6 +94,7 @@ def _slots(chunk: Chunk, positions: np.ndarray) -> np.ndarray:
 
 class TorchModel:
     path = "torch"
+    mapped_bytes = 0
 
     def __init__(self, model: transformers.PreTrainedModel) -> None:
         config = model.config.get_text_config()

@@ -16,6 +16,7 @@ MAX_LOGPROBS = 64  # twice the widest beam
 STEP_TOKENS_BESIDE_SPEECH = 1024
 # Its default on a large GPU is 1,024, for which its sampler's buffers and graphs would take speech's headroom.
 MAX_SEQUENCES_BESIDE_SPEECH = 256
+GUESSES = 4  # for each reply in a step of speculation
 SHARED_MEMORY = Path("/dev/shm")
 SHARED_MEMORY_PER_GPU = 512 << 20
 
@@ -41,6 +42,10 @@ def check(spec: TextModelSpec) -> None:
             raise SetupError(f"Parley sets `vllm.{key}` itself: {_RESERVED[key]}")
         if key not in known:
             raise SetupError(f"vLLM has no argument {key!r}; the nearest is {nearest(key, known - _RESERVED.keys())!r}")
+    if spec.speculation.get("lookup") and spec.draft:
+        raise SetupError("vLLM speculates in one way at a time: keep `speculation.lookup` or `speculation.draft`")
+    if (spec.speculation.get("lookup") or spec.draft) and "speculative_config" in spec.vllm:
+        raise SetupError("`speculation` and `vllm.speculative_config` set the same thing: keep one")
     if spec.tensor_parallel_size > 1:
         needed = spec.tensor_parallel_size * SHARED_MEMORY_PER_GPU
         free = shutil.disk_usage(SHARED_MEMORY).free
@@ -64,6 +69,16 @@ def for_adapters(folders: list[Path]) -> dict[str, Any]:
         "max_cpu_loras": max(slots, len(folders)),
         "max_lora_rank": max(8, 1 << (rank - 1).bit_length()),
     }
+
+
+def for_speculation(lookup: bool, draft: Path | None) -> dict[str, Any]:
+    if draft:
+        method: dict[str, Any] = {"method": "draft_model", "model": str(draft)}
+    elif lookup:
+        method = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 8}
+    else:
+        return {}
+    return {"speculative_config": method | {"num_speculative_tokens": GUESSES}}
 
 
 def for_cpu() -> dict[str, Any]:

@@ -42,6 +42,8 @@ class VllmEngine(TextEngine):
             folders.append(folder)
             adapters[name] = LoRARequest(name, number, str(folder))
         derived |= arguments.for_adapters(folders)
+        draft = await asyncio.to_thread(sources.fetch, spec.draft) if spec.draft else None
+        derived |= arguments.for_speculation(bool(spec.speculation.get("lookup")), draft)
         figures = ""
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)

@@ -1,5 +1,7 @@
 """Each kernel beside its plain reference."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -51,6 +53,51 @@ def test_linear_is_exact_for_its_format_and_the_same_in_any_batch(name, outputs,
         assert np.array_equal(linear(x[rows : 2 * rows].numpy()), whole[rows : 2 * rows])
 
 
+def hadamard(rows):
+    """Each block of 64, turned so that it keeps its length. Turning twice restores it."""
+    matrix = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
+    return (rows.unflatten(1, (-1, 64)).double() @ matrix.double()).flatten(1)
+
+
+@pytest.mark.parametrize("form", [formats.INT8_BLOCKS, formats.INT4_BLOCKS], ids=["int8", "int4"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 64), (70, 192), (64, 2560)])
+def test_blocks_are_exact_for_what_they_can_hold_and_the_same_in_any_batch(form, outputs, inputs):
+    if form is formats.INT8_BLOCKS:
+        weight = rounded(torch.randn(outputs, inputs), 127)
+    else:  # each block has the levels as often as a normal distribution would, and a scale of its own
+        levels = torch.tensor(formats.INT4_LEVELS).repeat_interleave(
+            torch.tensor([1, 2, 2, 3, 5, 6, 6, 7, 7, 6, 6, 5, 3, 2, 2, 1])
+        )
+        blocks = levels[torch.rand(outputs, inputs // 64, 64).argsort()]
+        weight = (blocks * 2.0 ** torch.randint(-8, -3, (outputs, inputs // 64, 1))).flatten(1)
+    x = rounded(torch.randn(300 * inputs // 64, 64) * torch.rand(300 * inputs // 64, 1), 127).view(300, inputs)
+    weight, x, bias = hadamard(weight), hadamard(x), torch.randn(outputs)
+    linear = Linear(weight.float(), bias, form)
+    whole = linear(x.numpy())
+    np.testing.assert_allclose(whole, x @ weight.T + bias, atol=5e-4)
+    for rows in range(1, 27):
+        assert np.array_equal(linear(x[rows : 2 * rows].numpy()), whole[rows : 2 * rows])
+
+
+@pytest.mark.parametrize(
+    ("form", "error"), [(formats.INT8_BLOCKS, 0.012), (formats.INT4_BLOCKS, 0.095)], ids=["int8", "int4"]
+)
+def test_blocks_of_any_width_keep_their_accuracy_under_heavy_tails(form, error):
+    weight, x = torch.randn(100, 1001) ** 3, torch.randn(50, 1001) ** 3
+    exact = (x @ weight.T).numpy()
+    assert (Linear(weight, form=form)(x.numpy()) - exact).std() < error * exact.std()
+
+
+@pytest.mark.parametrize("form", [formats.INT8_BLOCKS, formats.INT4_BLOCKS], ids=["int8", "int4"])
+def test_blocks_keep_zeros_and_what_is_not_finite(form):
+    x, weight = np.ones((4, 100), np.float32), torch.randn(3, 100)
+    x[1], x[2, 7], x[3, 7] = 0, np.nan, np.inf
+    weight[1], weight[2, 7] = 0, torch.nan
+    y = Linear(weight, form=form)(x)
+    assert np.isfinite(y[0, 0]) and y[1, 0] == 0 and abs(y[0, 1]) < 1e-20
+    assert not np.isfinite(y[2:]).any() and np.isnan(y[:, 2]).all()
+
+
 @pytest.mark.parametrize("form", [formats.INT8_PAIRS, formats.INT8_QUADS])
 def test_integer_sums_never_overflow_and_a_bad_row_stays_visible_and_alone(form):
     x = np.ones((4, 30000), np.float32)
@@ -96,6 +143,7 @@ def test_rowwise_kernels(width):
     np.testing.assert_allclose(normed, F.layer_norm(x, (width,), weight, bias), atol=1e-4)
     normed = changed(rowwise.rms_norm, weight.numpy(), 1e-6)
     np.testing.assert_allclose(normed, F.rms_norm(x, (width,), weight, 1e-6), **close)
+    np.testing.assert_allclose(changed(rowwise.soft_cap, np.float32(3)), 3 * torch.tanh(x / 3), **close)
     x *= 30
     np.testing.assert_allclose(changed(rowwise.softmax), x.softmax(0), **close)
 

@@ -12,8 +12,8 @@ from numba.core.runtime import _nrt_python, rtsys
 
 from parley.engines.kernels import formats
 from parley.engines.runtime.compute import finish
+from parley.engines.runtime.weights import Weights
 from parley.engines.speech.models.kernel_conformer import KernelConformer
-from parley.engines.speech.models.weights import Weights
 from tests.support.models import ROOT
 
 USE = """

@@ -7,9 +7,9 @@ import transformers
 
 from parley.engines.kernels import formats
 from parley.engines.runtime.compute import finish
+from parley.engines.runtime.weights import Weights
 from parley.engines.speech.models.kernel_conformer import KernelConformer
 from parley.engines.speech.models.mel import LogMel
-from parley.engines.speech.models.weights import Weights
 from parley.engines.speech.types import MAX_CLIP
 from tests.support.models import CPU
 

@@ -1,84 +1,21 @@
 """The scheduler and the batcher under random traffic, on the real kernels and a cache of a few blocks."""
 
-import functools
 import random
-from collections import defaultdict
 from unittest import mock
 
-import numpy as np
 import pytest
 
-from parley.engines.runtime.compute import Urgency
 from parley.engines.text import sampling
-from parley.engines.text.blocks import BLOCK_TOKENS, BlockPool
+from parley.engines.text.blocks import BlockPool
 from parley.engines.text.builtin import step_size
-from parley.engines.text.builtin.batcher import Batcher
-from parley.engines.text.builtin.load import load_model
-from parley.engines.text.builtin.scheduler import Scheduler
-from parley.engines.text.plan import Planner
-from parley.engines.text.types import Guide, Options, TextRequest
-from parley.engines.text.vocabulary import Vocabulary
-from parley.engines.types import Code, ParleyError
+from parley.engines.text.builtin.speculation import Speculator
+from parley.engines.text.types import Options, TextRequest
+from parley.engines.types import Code, ParleyError, Precision
 from tests.support import tiny
+from tests.support.batching import COST, GIVES_NAN, RAISES, Rig, drafting, random_request
 from tests.support.driver import Result, is_ending
-from tests.support.models import CPU
 
 pytestmark = pytest.mark.usefixtures("one_thread")
-
-RAISES, GIVES_NAN = 256, 257  # a prompt that starts with one of these breaks the model
-
-
-class Faulty:
-    """The real model, which fails for marked prompts and notes the size of each batch."""
-
-    path = "faulty"
-
-    def __init__(self, model):
-        self._model, self.copy_blocks, self.batches = model, model.copy_blocks, []
-
-    def forward(self, chunks):
-        self.batches.append([len(chunk.tokens) for chunk in chunks])
-        logits = yield from self._model.forward(chunks)
-        yield
-        marks = np.array([chunk.group.sequences[0].tokens[0] for chunk in chunks])
-        if RAISES in marks:
-            raise RuntimeError("injected")
-        logits[np.repeat(marks == GIVES_NAN, [chunk.logits for chunk in chunks]), 5] = np.nan
-        return logits
-
-
-@functools.cache
-def read_vocabulary(folder):
-    return Vocabulary(folder, 258)
-
-
-class Rig:
-    def __init__(self, folder, blocks, step_tokens, prefix_cache=True):
-        model = load_model(folder, CPU, True, 512)
-        model.allocate(blocks)
-        self.model, self.events = Faulty(model), defaultdict(list)
-        self.scheduler = Scheduler(BlockPool(blocks), step_tokens, prefix_cache)
-        self.batcher = Batcher(self.model, self.scheduler, self._receive)
-        self.planner = Planner(read_vocabulary(folder), min(512, blocks * BLOCK_TOKENS), blocks * BLOCK_TOKENS)
-
-    def start(self, job, request):
-        self.batcher.inbox.append((job, self.planner.plan(request)))
-
-    def drain(self):
-        for _ in range(200_000):
-            if self.batcher.poll() is Urgency.IDLE:
-                return
-            self.batcher.advance()
-        raise AssertionError("the engine never came to rest")
-
-    def solo(self, request):
-        self.start("solo", request)
-        self.drain()
-        return Result(self.events.pop("solo"))
-
-    def _receive(self, events):
-        for job, event in events:
-            self.events[job].append(event)
 
 
 @pytest.fixture
@@ -92,42 +29,18 @@ def model(tmp_path_factory):
     return tiny.save_decoder(tmp_path_factory.mktemp("model"), "mistral", sliding_window=70)
 
 
-def random_request(rng, tenants):
-    shared = random.Random(rng.randrange(3)).choices(range(2, 256), k=rng.choice([0, 31, 32, 64, 70]))
-    prompt = (
-        rng.choices([[], [RAISES], [GIVES_NAN]], [14, 1, 1])[0]
-        + shared
-        + rng.choices(range(2, 256), k=rng.choice([0, 1, 9]))
-    )
-    choices = {
-        "temperature": [0.7, 2.0],
-        "top_k": [3, 40],
-        "top_p": [0.5],
-        "repetition_penalty": [1.5],
-        "frequency_penalty": [0.5],
-        "min_tokens": [1],
-        "logit_bias": [{tiny.END: 3.0}, {tiny.END: 100.0}],
-        "stop": [("a", "xy")],
-        "bad_words": [("e", "th")],
-        "guide": [Guide("regex", "[a-z]{3,50}")],
-        "n": [2],
-        "beam_width": [2, 3, 5],
-        "length_penalty": [1.0],
-        "early_stopping": [False],
-        "distinct": [True],
-        "priority": [1, 2, 200],
-    }
-    options = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.3}
-    if "beam_width" not in options and rng.random() < 0.1:
-        options |= {"echo": True, "score_prompt": True}
-    options = Options(max_tokens=rng.randint(1, 50), seed=rng.randrange(99), logprobs=2, **options)
-    return TextRequest("llm", prompt, options, stream=rng.random() < 0.5, tenant=rng.choice(tenants))
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_traffic_changes_no_result_and_loses_no_block(model, seed):
+@pytest.mark.parametrize(
+    ("seed", "precision", "speculates"),
+    [
+        *((seed, Precision.FLOAT, False) for seed in range(12)),
+        *((seed, precision, seed % 3 > 0) for seed, precision in enumerate(3 * list(Precision), 12)),
+    ],
+)
+def test_random_traffic_changes_no_result_and_loses_no_block(model, seed, precision, speculates):
     rng = random.Random(seed)
-    rig = Rig(model, blocks=rng.choice([6, 10, 14]), step_tokens=rng.choice([16, 50, 256]), prefix_cache=seed % 4 > 0)
+    blocks, step_tokens = rng.choice([6, 10, 14]), rng.choice([16, 50, 256])
+    speculator = Speculator(COST, lookup=True, draft=drafting(model, blocks)) if speculates else None
+    rig = Rig(model, blocks, step_tokens, seed % 4 > 0, precision, speculator)
     requests, cancelled = {}, set()
     while len(requests) < 60 or (not rig.scheduler.preemptions and len(requests) < 200):
         try:
@@ -144,8 +57,14 @@ def test_random_traffic_changes_no_result_and_loses_no_block(model, seed):
     rig.drain()
     assert rig.scheduler.preemptions, "the cache was meant to be too small"
     assert rig.scheduler.pool.in_use == 0
+    usages = [
+        Result(events).usage for events in rig.events.values() if is_ending(events[-1]) and not Result(events).failure
+    ]
+    assert (
+        0 < sum(each.accepted_guesses for each in usages) < sum(each.guessed_tokens for each in usages)
+    ) == speculates
 
-    alone = Rig(model, blocks=100, step_tokens=512, prefix_cache=False)
+    alone = Rig(model, blocks=100, step_tokens=512, prefix_cache=False, precision=precision)
     for job, request in requests.items():
         endings = [is_ending(event) for event in rig.events[job]]
         assert not any(endings[:-1])
@@ -159,7 +78,7 @@ def test_random_traffic_changes_no_result_and_loses_no_block(model, seed):
 
     full = rig.scheduler.pool.size
     for index in range(full):
-        rig.start(f"after-{index}", TextRequest("llm", [9], Options(max_tokens=5, ignore_eos=True)))
+        rig.start(f"after-{index}", TextRequest("llm", [9], Options(max_tokens=2, ignore_eos=True)))
     rig.drain()
     assert rig.model.batches[-1] == [1] * full
 
@@ -215,14 +134,16 @@ def test_one_key_with_many_choices_does_not_hold_the_cache_against_another(model
     assert len(Result(rig.events["small"]).tokens) == 2
 
 
-def test_choosing_many_tokens_pauses_for_more_urgent_work(model, monkeypatch):
-    rig, rows_in_slices, pick = Rig(model, blocks=40, step_tokens=64), [], sampling.pick
+@pytest.mark.parametrize("slow_part", ["mask", "pick"])
+def test_choosing_many_tokens_pauses_for_more_urgent_work(model, monkeypatch, slow_part):
+    rig, rows_in_slices, for_one_row = Rig(model, blocks=40, step_tokens=64), [], getattr(sampling, slow_part)
+    rig.batcher._picker = sampling.Picker()
 
     def counted(*arguments):
         rows_in_slices[-1] += 1
-        return pick(*arguments)
+        return for_one_row(*arguments)
 
-    monkeypatch.setattr(sampling, "pick", counted)
+    monkeypatch.setattr(sampling, slow_part, counted)
     rig.start("many", TextRequest("llm", [7], Options(max_tokens=1, n=32)))
     while not rig.events:
         rows_in_slices.append(0)

@@ -31,10 +31,16 @@ ON_KERNELS = {
     "mistral": {"family": "mistral", "sliding_window": 20},
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 45, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "head_dim": 64},
+    "gemma": {"family": "gemma", "num_key_value_heads": 1},
+    "gemma2": {"family": "gemma2", "sliding_window": 20, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 4.0},
+    "gemma3": {"family": "gemma3_text", "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"family": "phi3", "dtype": torch.bfloat16, "sliding_window": 70, "partial_rotary_factor": 0.5},
 }
+# As a share of the logits' own deviation. Random weights are far more sensitive than trained ones.
+MAX_ERRORS = {Precision.BFLOAT16: 0.03, Precision.INT8: 0.1, Precision.INT4: 0.5}
 ONLY_PLAIN = {
     "mixtral": {"family": "mixtral", "num_local_experts": 4, "sliding_window": 50},
-    "gemma2": {"family": "gemma2", "sliding_window": 20, "attn_logit_softcapping": 0.5},
+    "phi2": {"family": "phi"},
     "gpt_oss": {"family": "gpt_oss", "num_local_experts": 4, "sliding_window": 20},
     "gelu-llama": {"family": "llama", "hidden_act": "gelu"},
 }
@@ -81,13 +87,33 @@ def test_kernels_equal_transformers_and_repeat_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ON_KERNELS)
-def test_int8_is_close_to_the_floats_and_repeats_bit_for_bit(name, tmp_path):
+def test_each_width_is_close_to_the_floats_and_repeats_bit_for_bit(name, tmp_path):
     _, sequences, exact = check(tiny.save_decoder(tmp_path, **ON_KERNELS[name]), True, "kernels")
-    model = load_model(tmp_path, CPU, True, context_length=512, precision=Precision.INT8)
-    model.allocate(40)
-    first, again, exact = map(np.concatenate, (*(logits_in_pieces(model, sequences, seed) for seed in (1, 2)), exact))
-    assert np.array_equal(first, again)
-    assert 0 < (first - exact).std() < 0.1 * exact.std()
+    exact = np.concatenate(exact)
+    for precision, error in MAX_ERRORS.items():
+        model = load_model(tmp_path, CPU, True, context_length=512, precision=precision)
+        assert model.path == f"kernels-{precision}"
+        model.allocate(40)
+        first = np.concatenate(logits_in_pieces(model, sequences, seed=1))
+        for states in model._cache:
+            states.view(np.float16)[:] = np.nan
+        assert np.array_equal(first, np.concatenate(logits_in_pieces(model, sequences, seed=2)))
+        print(precision, (first - exact).std() / exact.std())
+        assert 0 < (first - exact).std() < error * exact.std()
+
+
+@pytest.mark.parametrize("precision", [Precision.FLOAT, Precision.INT8])
+def test_a_context_of_4000_tokens(precision, tmp_path):
+    tiny.save_decoder(tmp_path, max_position_embeddings=4096)
+    tokens = random.Random(0).choices(range(258), k=4000)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([tokens])).logits[0, -1].detach()
+    model = load_model(tmp_path, CPU, True, 4096, precision)
+    model.allocate(125)
+    blocks = random.Random(0).sample(range(125), 125)
+    (at_once,) = finish(model.forward([Chunk(None, 0, tokens, 0, blocks, logits=1)]))
+    (alone,) = finish(model.forward([Chunk(None, 0, tokens[-1:], 3999, blocks, logits=1)]))
+    assert np.array_equal(at_once, alone)
+    assert (alone - plain.numpy()).std() < MAX_ERRORS.get(precision, 1e-4) * plain.std()
 
 
 @pytest.mark.parametrize("name", ON_KERNELS)

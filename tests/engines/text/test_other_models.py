@@ -98,6 +98,7 @@ async def test_a_dead_engine_loop_fails_the_health_check(load, tmp_path, monkeyp
                 await asyncio.sleep(0.01)
 
 
-async def test_int8_off_the_kernels_stops_the_start(load, tmp_path):
-    with pytest.raises(SetupError, match="`quantization: int8` is for the CPU kernels"):
-        await load(tiny.save_decoder(tmp_path), quantization="int8", kernels=False)
+@pytest.mark.parametrize("width", ["bfloat16", "int8", "int4"])
+async def test_a_width_off_the_kernels_stops_the_start(load, tmp_path, width):
+    with pytest.raises(SetupError, match=f"`quantization: {width}` is for the CPU kernels"):
+        await load(tiny.save_decoder(tmp_path), quantization=width, kernels=False)

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from transformers import generation
 
 from parley.engines.runtime.compute import finish
 from parley.engines.text import sampling
+from parley.engines.text.builtin.on_kernels.picker import KernelPicker
 from parley.engines.text.plan import Planner
 from parley.engines.text.reply import Reply
 from parley.engines.text.types import Options, TextRequest
@@ -22,6 +24,42 @@ def planner(tmp_path_factory):
     return Planner(Vocabulary(tiny.save_decoder(tmp_path_factory.mktemp("model")), 258), 64)
 
 
+@pytest.fixture(params=[sampling.Picker, KernelPicker])
+def picker(request):
+    return request.param()
+
+
+def picked(picker, logits, options, draws):
+    queries = [
+        SimpleNamespace(plan=SimpleNamespace(options=own), draw=draw) for own, draw in zip(options, draws, strict=True)
+    ]
+    return finish(picker.pick(logits.copy(), dict(enumerate(queries))))
+
+
+@pytest.mark.parametrize("size", [1, 5, 128, 129, 5000, 49152])
+def test_the_kernels_pick_what_the_plain_way_does_and_the_same_in_any_batch(size):
+    rng = np.random.default_rng(size)
+    logits = (rng.normal(size=(300, size)) * rng.choice([0, 0.1, 3, 30], (300, 1))).astype(np.float32)
+    logits[::3] = logits[::3].round()  # ties
+    logits[rng.random(logits.shape) < rng.choice([0, 0, 0.5, 0.999, 1], (300, 1))] = -np.inf
+    choices = {
+        "temperature": [0, 1e-4, 0.7, 0.7, 1, 100],
+        "top_k": [0, 0, 1, 2, 50, 4000, 10**12],
+        "top_p": [1, 1e-9, 0.51, 0.9, 0.999],
+        "min_p": [0, 0, 0.05, 1],
+    }
+    options = [Options(**{name: rng.choice(values).item() for name, values in choices.items()}) for _ in logits]
+    draws = [0.0, 1 - 2**-53, *rng.random(298)]
+    kernels = KernelPicker()
+    tokens = picked(kernels, logits, options, draws)
+    plain = picked(sampling.Picker(), logits, options, draws)
+    # The two round their weights differently, which can move a draw that is within a millionth of a token's edge.
+    assert sum(ours != theirs for ours, theirs in zip(tokens, plain, strict=True)) <= 2
+    for row, token in enumerate(tokens):
+        assert np.isneginf(logits[row]).all() if token is None else np.isfinite(logits[row, token])
+        assert picked(kernels, logits[[row]], [options[row]], [draws[row]]) == [token]
+
+
 @pytest.mark.parametrize(
     ("options", "warpers"),
     [
@@ -33,11 +71,12 @@ def planner(tmp_path_factory):
         ({"top_k": 10**6, "top_p": 1e-9}, [generation.TopKLogitsWarper(1)]),
     ],
 )
-def test_draws_follow_the_distribution_that_transformers_computes(options, warpers):
+def test_draws_follow_the_distribution_that_transformers_computes(options, warpers, picker):
     warp = generation.LogitsProcessorList([generation.TemperatureLogitsWarper(1.5), *warpers])
     expected = warp(torch.zeros(1, 0), torch.tensor(LOGITS)[None]).softmax(-1)[0].numpy()
     options = Options(temperature=1.5, seed=3, **options)
-    drawn = Counter(sampling.pick(LOGITS, options, 0, position) for position in range(6000))
+    draws = [sampling.uniform(options.seed, 0, position) for position in range(6000)]
+    drawn = Counter(picked(picker, np.tile(LOGITS, (6000, 1)), [options] * 6000, draws))
     assert set(drawn) == set(np.flatnonzero(expected))
     np.testing.assert_allclose([drawn[token] / 6000 for token in range(12)], expected, atol=0.02)
 
@@ -59,7 +98,7 @@ def test_penalties_follow_each_protocols_rule(rule, expected, planner):
     assert logits[3:].tolist() == expected
 
 
-def test_each_row_of_a_batch_gets_its_solo_answer_and_fails_alone(planner):
+def test_each_row_of_a_batch_gets_its_solo_answer_and_fails_alone(planner, picker):
     def query(kind, last, **options):
         plan = planner.plan(TextRequest("llm", [3, 4], Options(**options)))
         return kind(plan, last) if kind is sampling.PromptQuery else kind(plan, Reply(plan), last)
@@ -76,7 +115,7 @@ def test_each_row_of_a_batch_gets_its_solo_answer_and_fails_alone(planner):
     logits[1, 7] = np.nan
     errors = {}
 
-    answers = finish(sampling.sample(logits.copy(), queries, errors.__setitem__))
-    alone = [finish(sampling.sample(logits[[row]], [each], pytest.fail))[0] for row, each in enumerate(good, 3)]
+    answers = finish(sampling.sample(logits.copy(), queries, errors.__setitem__, picker))
+    alone = [finish(sampling.sample(logits[[row]], [each], pytest.fail, picker))[0] for row, each in enumerate(good, 3)]
     assert answers == [None, None, None, *alone] and all(alone)
     assert {row: error.failure.code for row, error in errors.items()} == {0: Code.INVALID_REQUEST, 1: Code.INTERNAL}

@@ -1,0 +1,1 @@
+"""Text through the server: beside llama.cpp, with speculation, and its memory. See docs/performance.md."""
