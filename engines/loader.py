@@ -74,7 +74,7 @@ class Loader(ABC, Generic[Spec]):
         if reason := kernels.why_unavailable():
             logger.warning("%s runs on plain torch, without the vector kernels: %s", self.spec.name, reason)
             return False
-        from parley.engines.kernels.target import use_threads
+        from parley.engines.kernels.team import use_threads
 
         use_threads(self.environment.threads)
         return True

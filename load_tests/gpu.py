@@ -26,6 +26,7 @@ from parley.engines.text.builtin.batcher import Batcher
 from parley.engines.text.builtin.scheduler import Scheduler
 from parley.engines.text.builtin.torch_model import TorchModel
 from parley.engines.text.plan import Planner
+from parley.engines.text.sampling import Picker
 from parley.engines.text.types import Options, TextRequest
 from parley.engines.text.vocabulary import Vocabulary
 
@@ -65,7 +66,7 @@ def text(model: Any, clients: int, tokens: int) -> list[float]:
 
     def run() -> None:
         events: list[Any] = []
-        batcher = Batcher(ours, Scheduler(BlockPool(blocks), step_tokens=2048), events.extend)
+        batcher = Batcher(ours, Scheduler(BlockPool(blocks), step_tokens=2048), events.extend, Picker())
         for job, prompt in enumerate(prompts.tolist()):
             request = TextRequest("llm", prompt, Options(max_tokens=tokens, ignore_eos=True))
             batcher.inbox.append((str(job), planner.plan(request)))

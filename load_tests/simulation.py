@@ -47,7 +47,7 @@ def run_worker(pipe: Connection, threads: int) -> None:
     from load_tests.stand_in import StandIn
     from parley.deployments.link.server import LinkServer
     from parley.engines.host import Host
-    from parley.engines.kernels.target import use_threads
+    from parley.engines.kernels.team import use_threads
     from parley.engines.speech.engine import SpeechEngine
     from parley.engines.speech.load import load_frontend, with_remedies
 

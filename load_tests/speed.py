@@ -1,4 +1,4 @@
-"""Speech through the server beside bare ONNX Runtime, and beside text. It starts its own servers: docs/performance.md."""
+"""Speech through the server, beside bare ONNX Runtime and beside text. It starts its own servers."""
 
 import argparse
 import asyncio

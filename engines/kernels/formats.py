@@ -37,22 +37,22 @@ INT8_ZERO_POINT = 128 if HAS_BYTE_DOTS else 0  # the instruction takes its weigh
 
 class Format(NamedTuple):
     element: type  # of a packed matrix's array, which is how a kernel tells the format
-    stored: torch.dtype  # of one weight
+    stored: torch.dtype
     group: int  # how many inputs one step multiplies
     widen: Callable[[Any, list[Any]], list[Any]]  # the two halves of a line, from memory's form to the step's
     step: Callable[[Any, Any, Any, Any], Any]  # from sums, weights and a word in every lane, to new sums
     zero_point: int = 0  # added to each weight that a step sees
     in_blocks: bool = False
+    per_element: int = 1  # weights in one of `stored`
 
     @property
     def has_block_scales(self) -> bool:
         """Then each block starts with one more line, which holds a bfloat16 for each output."""
-        return self.stored == torch.uint4
+        return self.per_element > 1
 
     @property
     def line_bytes(self) -> int:
-        bits = 4 if self.stored == torch.uint4 else 8 * self.stored.itemsize
-        return PANEL * self.group * bits // 8
+        return PANEL * self.group * self.stored.itemsize // self.per_element
 
     @property
     def stretch(self) -> "Stretch":
@@ -190,7 +190,9 @@ INT8_PAIRS = Format(np.int8, torch.int8, 2, _from_int8, _dot_shorts)
 INT8_QUADS = Format(np.uint8, torch.uint8, 4, _as_stored, _dot_bytes, INT8_ZERO_POINT)
 # For decoders, whose inputs have outliers that one scale and 8 bits cannot hold.
 INT8_BLOCKS = Format(np.int32, torch.uint8, 4, _as_stored, _dot_bytes, INT8_ZERO_POINT, in_blocks=True)
-INT4_BLOCKS = Format(np.int64, torch.uint4, 4, _from_int4, _dot_small_bytes, INT4_ZERO_POINT, in_blocks=True)
+INT4_BLOCKS = Format(
+    np.int64, torch.uint8, 4, _from_int4, _dot_small_bytes, INT4_ZERO_POINT, in_blocks=True, per_element=2
+)
 
 FORMATS = FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, INT8_PAIRS, INT8_QUADS, INT8_BLOCKS, INT4_BLOCKS
 

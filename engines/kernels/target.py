@@ -46,11 +46,6 @@ def kernel(allocates: bool = False, **options: Any) -> Callable[[Callable[..., A
     return compile_lazily
 
 
-def use_threads(count: int) -> None:
-    """Set how many cores the calling thread's kernels use."""
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-
-
 def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """An array that starts on a cache line. Its pages cost memory only once they are written."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize

@@ -11,6 +11,7 @@ before are done. So nobody waits for a member that is late, and no result depend
 A task must not allocate. If it raised, it would never be done, and the other members would wait for it for ever.
 """
 
+import threading
 from typing import Any, NamedTuple
 
 import numba
@@ -19,6 +20,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from parley.engines.kernels.contention import TeamSizer
 from parley.engines.kernels.pointers import I32, I64, at, call
 from parley.engines.kernels.target import ARM, kernel
 
@@ -33,6 +35,7 @@ STAGE_START = 1  # the first task of the stage that it is in
 ITEM = 2  # the item that it is working on
 ITEMS_END = 3  # where its task's items end, or 0 if it has not started that task
 
+MAX_MEMBERS = numba.config.NUMBA_NUM_THREADS
 MAX_SPINS = 2048  # some tens of microseconds. After that, whoever is waited for has probably lost its core
 
 
@@ -43,8 +46,18 @@ class Member(NamedTuple):
     number: np.int64
 
 
+_per_thread = threading.local()
+
+
+def use_threads(count: int) -> None:
+    """Set how many cores the calling thread's kernels use, as long as other work leaves them free."""
+    _per_thread.sizer = TeamSizer(min(count, MAX_MEMBERS))
+
+
 def new_team() -> np.ndarray:
     """A team with a member for each of the calling thread's cores."""
+    if sizer := getattr(_per_thread, "sizer", None):
+        sizer.update()
     return np.zeros((MEMBERS + numba.get_num_threads(), 16), np.int64)
 
 

@@ -1,4 +1,4 @@
-"""What speculation gains and what sampling costs, in int8. The settings take turns on one server, request by request."""
+"""What speculation gains and what sampling costs, in int8. The settings take turns on one server."""
 
 import argparse
 import asyncio
@@ -98,7 +98,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(processor(), flush=True)
-    checks = {}
+    checks: dict[str, bool] = {}
     for source in arguments.sources:
         ways = {"plain": NO_SPECULATION, "lookup": {}}
         if source != arguments.draft:

@@ -1,4 +1,4 @@
-"""A worker's peak memory at each width, from its start to the end of a load, and the time of a second start. For Linux."""
+"""A worker's peak memory at each width, from its start to the end of a load. It needs Linux."""
 
 import argparse
 import asyncio
@@ -7,14 +7,24 @@ import tempfile
 import time
 from pathlib import Path
 
-from load_tests import random_models
+import transformers
+
 from load_tests.report import conclude
-from load_tests.text.serving import LARGE, NEW_TOKENS, PROMPT_TOKENS, WIDTHS, serving
+from load_tests.text.serving import LARGE, NEW_TOKENS, PROMPT_TOKENS, WIDTHS, checkpoint, serving
 from parley.bench import text
 from parley.engines.kernels import cache, weight_cache
 
 CACHE_MIB = 512
 MAX_RATIO = 1.3
+
+
+def save_empty_model(source: str, folder: str) -> None:
+    """A server must have a model, so an empty one has this one's tokenizer and next to no weights."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint(source))
+    one_head = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    config.update({"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1} | one_head)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(checkpoint(source)).save_pretrained(folder)
 
 
 async def load(url: str) -> None:
@@ -23,10 +33,10 @@ async def load(url: str) -> None:
         await text.under_load(http, "llm", 1, 256, 1, rounds=1)
 
 
-def measure(source: str, width: str, cache_mib: int, environment: dict[str, str]) -> tuple[float, float]:
+def measure(source: str, width: str, environment: dict[str, str]) -> tuple[float, float]:
     """The worker's peak in MiB, mapped files included, and the seconds until the server was ready."""
     began = time.monotonic()
-    with serving(source, {"llm": {"quantization": width, "kv_cache_mb": cache_mib}}, environment=environment) as server:
+    with serving(source, {"llm": {"quantization": width, "kv_cache_mb": CACHE_MIB}}, environment=environment) as server:
         seconds = time.monotonic() - began
         asyncio.run(load(server.url))
         (worker,) = server.processes(":Worker")
@@ -40,7 +50,7 @@ def check(source: str, width: str, empty_mib: float) -> dict[str, bool]:
     with tempfile.TemporaryDirectory(dir=weight_cache.FOLDER.parent) as folder:
         Path(folder, "kernels").symlink_to(cache.FOLDER.parent)
         for start in ("first", "second"):
-            peak_mib, seconds = measure(source, width, CACHE_MIB, {"NUMBA_CACHE_DIR": folder})
+            peak_mib, seconds = measure(source, width, {"NUMBA_CACHE_DIR": folder})
             files = Path(folder).glob("weights/*/*.npy")
             packed_mib = sum(path.stat().st_size for path in files if path.stem != "embeddings") / 2**20
             ratio = (peak_mib - empty_mib - CACHE_MIB) / packed_mib
@@ -57,12 +67,12 @@ def main() -> None:
     parser.add_argument("--widths", nargs="+", choices=WIDTHS, default=WIDTHS)
     arguments = parser.parse_args()
 
-    checks = {}
+    checks: dict[str, bool] = {}
     with tempfile.TemporaryDirectory() as folder:
-        random_models.save_empty_decoder(Path(folder))
+        save_empty_model(arguments.source, folder)
         for width in arguments.widths:  # so that no later peak is the compiler's
-            measure(folder, width, 1, {})
-        empty_mib, seconds = measure(folder, "none", 1, {})
+            measure(folder, width, {})
+        empty_mib, seconds = measure(folder, "none", {})
     print(f"With a model of next to no weights, the worker takes {empty_mib:.0f} MiB and is ready in {seconds:.0f} s")
     for width in arguments.widths:
         checks |= check(arguments.source, width, empty_mib)

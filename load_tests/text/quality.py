@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path.home() / ".cache/parley/peers", help="for the peer's files")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    checks = {}
+    checks: dict[str, bool] = {}
     for source in arguments.sources:
         checks |= check(source, arguments.work / Path(source).name)
     conclude(checks)

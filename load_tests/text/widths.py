@@ -137,7 +137,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(processor(), flush=True)
-    checks = {}
+    checks: dict[str, bool] = {}
     models = {width: {"quantization": width, "prefix_cache": False} | NO_SPECULATION for width in WIDTHS}
     for source in arguments.sources:
         run = Run(source, arguments.work / Path(source).name)

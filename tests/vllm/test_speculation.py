@@ -1,6 +1,7 @@
 """`speculation` becomes vLLM's own."""
 
 import pytest
+from vllm import AsyncEngineArgs
 
 from parley.engines.host import Host
 from parley.engines.text.on_vllm import arguments
@@ -9,9 +10,8 @@ from tests.support.driver import Driver
 from tests.support.models import VLLM_ON_CPU
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
-async def test_vllm_speculates_and_gives_the_built_in_engines_greedy_tokens(tiny_model, method):
-    speculation = {"lookup": True} if method == "ngram" else {"draft": str(tiny_model)}
+async def test_vllm_looks_guesses_up_and_gives_the_built_in_engines_greedy_tokens(tiny_model):
+    speculation = {"lookup": True}
     host = Host("cpu", threads=2)
     try:
         await host.load(
@@ -23,7 +23,7 @@ async def test_vllm_speculates_and_gives_the_built_in_engines_greedy_tokens(tiny
             ]
         )
         engine = Driver(host)
-        assert (await host.engines["llm"].core.alive()).vllm_config.speculative_config.method == method
+        assert (await host.engines["llm"].core.alive()).vllm_config.speculative_config.method == "ngram"
         for options in ({"max_tokens": 60, "logprobs": 1}, {"max_tokens": 8, "beam_width": 2}):
             ours, theirs = [
                 await engine.generate("abcabcabc", model=model, stream=True, ignore_eos=True, **options)
@@ -34,6 +34,14 @@ async def test_vllm_speculates_and_gives_the_built_in_engines_greedy_tokens(tiny
         assert refusal.code == Code.UNSUPPORTED and "min_p" in refusal.message
     finally:
         await host.close()
+
+
+def test_vllm_takes_the_draft(tiny_model):
+    """Running one needs kernels that this platform lacks."""
+    spec = TextModelSpec(name="llm", source=str(tiny_model), vllm=VLLM_ON_CPU)
+    given = arguments.engine_arguments(spec, spec.source, False, arguments.for_speculation(False, tiny_model))
+    config = AsyncEngineArgs(**given).create_engine_config().speculative_config
+    assert config.uses_draft_model() and config.draft_model_config.model == str(tiny_model)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from parley.engines.kernels import resampling, silero
 from parley.engines.kernels.packing import as_panels
 from parley.engines.kernels.silero import BLOCK, QUARTER, WINDOW
 from parley.engines.kernels.target import aligned_zeros
-from parley.engines.kernels.team import new_team, size_of
+from parley.engines.kernels.team import MAX_MEMBERS, new_team
 from parley.engines.speech.streaming.audio import G711
 from parley.engines.speech.streaming.detector import (
     BINS,
@@ -52,8 +52,7 @@ def resample(excerpt: Excerpt) -> np.ndarray:
 class KernelDetector:
     def __init__(self) -> None:
         self._network = _pack(read_weights())
-        self._team = new_team()
-        members = size_of(self._team)
+        members = MAX_MEMBERS  # a part that is never used takes no memory
         spectra = BLOCK * silero.STEPS
         most_inputs = resampling.scratch_size(_resampler_for(format_of(MAX_RATE, "pcm_f32le")))
         self._scratch = silero.Scratch(
@@ -79,7 +78,7 @@ class KernelDetector:
     def _score_alike(self, excerpts: list[Excerpt], states: list[bytes]) -> list[Scored]:
         batch = _batch_of(excerpts, states)
         run = silero.score_together if len(batch.scores) >= TOGETHER_FROM_FRAMES else silero.score_alone
-        run(self._team, self._network, batch, self._scratch)
+        run(new_team(), self._network, batch, self._scratch)
         scores = batch.scores.tolist()
         after = batch.after.data.cast("B")
         return [

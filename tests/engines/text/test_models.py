@@ -98,7 +98,6 @@ def test_each_width_is_close_to_the_floats_and_repeats_bit_for_bit(name, tmp_pat
         for states in model._cache:
             states.view(np.float16)[:] = np.nan
         assert np.array_equal(first, np.concatenate(logits_in_pieces(model, sequences, seed=2)))
-        print(precision, (first - exact).std() / exact.std())
         assert 0 < (first - exact).std() < error * exact.std()
 
 

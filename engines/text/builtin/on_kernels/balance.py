@@ -67,7 +67,7 @@ class Calibration:
 
 def column_energy(weight: torch.Tensor) -> np.ndarray:
     """NumPy sums it, because torch's order depends on its threads."""
-    return sum(np.square(rows.float().numpy()).sum(0) for rows in weight.split(SLICE_ROWS))
+    return np.sum([np.square(rows.float().numpy()).sum(0) for rows in weight.split(SLICE_ROWS)], axis=0)
 
 
 def factors(input_energy: np.ndarray, weight_energy: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 import transformers
 
 from parley.engines.kernels import decoder, kernel_path
@@ -16,7 +15,7 @@ from parley.engines.runtime.compute import Pass
 from parley.engines.text.builtin.groups import Chunk
 from parley.engines.text.builtin.on_kernels.architecture import Architecture
 from parley.engines.text.builtin.on_kernels.layout import lay_out
-from parley.engines.text.builtin.on_kernels.weights import EMBEDDING_TYPES, load_arrays
+from parley.engines.text.builtin.on_kernels.weights import load_arrays
 from parley.engines.types import Precision
 
 SLICE_MULTIPLICATIONS = 4e9  # between pauses: about 25 ms on two cores
@@ -65,10 +64,12 @@ class KernelModel:
         return self._logits(hidden)
 
     def _embed(self, tokens: list[int]) -> np.ndarray:
-        raw = torch.from_numpy(self._embeddings[tokens])
-        embedded = raw.view(EMBEDDING_TYPES[self._embeddings.dtype]).float().numpy()
         hidden = np.zeros((len(tokens), padded(self._architecture.width)), np.float32)
-        hidden[:, : self._architecture.width] = embedded * self._architecture.embedding_scale
+        rows = self._embeddings[tokens]
+        if rows.dtype == np.uint16:  # bfloat16, which NumPy lacks
+            rows = (rows.astype(np.uint32) << 16).view(np.float32)
+        hidden[:, : self._architecture.width] = rows
+        hidden *= self._architecture.embedding_scale
         return hidden
 
     def _run(self, hidden: np.ndarray, sublayers: range, rows: Rows, context: int) -> Pass[None]:

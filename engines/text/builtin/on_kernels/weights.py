@@ -23,9 +23,6 @@ ARRAYS = ("embeddings", *NORMS, *MATRICES, "final_norm", "head")
 MIN_CACHED_BYTES = 32 << 20  # a smaller checkpoint is packed in no time
 SLICE_ROWS = 16 * PANEL
 
-# An array's type stands for the one that the embeddings have, as it does for a format.
-EMBEDDING_TYPES = {np.dtype(form.element): form.stored for form in (formats.FLOAT32, formats.FLOAT16, formats.BFLOAT16)}
-
 
 def load_arrays(folder: Path, architecture: Architecture, precision: Precision) -> Arrays:
     pieces = functools.partial(_pieces, folder, architecture, precision)
@@ -76,10 +73,9 @@ def _pieces(folder: Path, architecture: Architecture, precision: Precision) -> I
 
 
 def _embedding_pieces(embeddings: torch.Tensor) -> Iterator[Piece]:
-    form = formats.exact(embeddings.dtype)
     for rows in embeddings.split(SLICE_ROWS):
-        raw = rows.to(form.stored).contiguous().view(torch.uint8)
-        yield Piece("embeddings", len(embeddings), raw.numpy().view(form.element))
+        raw = rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows
+        yield Piece("embeddings", len(embeddings), raw.numpy())
 
 
 def _pack_layer(layer: Layer, form: Format) -> Arrays:
@@ -115,7 +111,7 @@ def _pack_matrix(
     output_factors = torch.ones(len(weight))
     if divisors is not None:
         output_factors[-len(divisors) :] /= torch.from_numpy(divisors)
-    stack = empty_matrices((1,), *weight.shape, form)
+    stack = empty_matrices((1,), len(weight), weight.shape[1], form)
     for first in range(0, len(weight), SLICE_ROWS):
         outputs = slice(first, first + SLICE_ROWS)
         rows = weight[outputs]

@@ -1,4 +1,6 @@
-"""The seven kernels that vLLM's CPU worker needs for a plain decoder."""
+"""The kernels that vLLM's CPU worker needs for a plain decoder, and to check greedy guesses."""
+
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -75,3 +77,11 @@ def fused_gumbel_argmax(logits, seeds):
     for row, seed in zip(noise, seeds.tolist(), strict=True):
         row.exponential_(generator=torch.Generator().manual_seed(seed))
     return (logits - noise.clamp_min_(1e-30).log_()).argmax(-1)
+
+
+@kernel
+def rejection_greedy_sample_kernel_impl(out, ends, guesses, likeliest, after_last, is_greedy, _max_guesses):
+    assert is_greedy is None  # which says that every request is
+    for row, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        right = int((guesses[start:end] == likeliest[start:end]).cumprod(0).sum())
+        out[row, : right + 1] = torch.cat([likeliest[start:end], after_last[row].view(1)])[: right + 1]
