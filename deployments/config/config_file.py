@@ -143,6 +143,8 @@ def _resolve_paths(model: dict[str, Any], source: str) -> None:
         model["words"] = str(Path(model["words"]).expanduser().resolve())
     if model.get("adapters"):
         model["adapters"] = {name: _absolute(adapter) for name, adapter in model["adapters"].items()}
+    if draft := (model.get("speculation") or {}).get("draft"):
+        model["speculation"]["draft"] = _absolute(draft)
 
 
 def _absolute(source: str) -> str:

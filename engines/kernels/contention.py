@@ -21,7 +21,7 @@ from parley.engines.kernels.target import ARM, kernel
 
 WINDOW_SECONDS = 0.25  # longer than the burst that a crowd of requests makes as it arrives
 MAX_HOLD_SECONDS = 2.0  # before a core is tried again
-MEMBER_WORTH = 0.8  # of its share of the team: less than all, since memory's bandwidth is shared too
+MAX_STALLED_SHARE = 0.4  # of the time. Past it, one thread is as fast as two. One busy process makes it 0.5
 
 _SYS_GETTID = 178 if ARM else 186
 
@@ -62,7 +62,7 @@ class TeamSizer:
         size = self._size
         # Idle time counts too, so a little work that was held up takes no core from the next.
         waited = sum(total - self._waits.get(thread, total) for thread, total in self._read_waits().items())
-        if size > 1 and waited / (now - self._window_start) > MEMBER_WORTH / size:
+        if size > 1 and waited / (now - self._window_start) > MAX_STALLED_SHARE:
             size -= 1
             self._hold_end = now + self._hold_seconds
             self._hold_seconds = min(2 * self._hold_seconds, MAX_HOLD_SECONDS)

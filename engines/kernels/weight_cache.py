@@ -1,6 +1,8 @@
 """Packed weights on disk, which a start maps instead of packing them again.
 
-Like the folder of compiled kernels, this only saves time and memory, so no trouble with it stops a start.
+Like the folder of compiled kernels, this only saves time and memory, so no trouble with it stops a start. Nodes may
+share it, and on a network a deleted file is gone for those who have it mapped. So whoever uses a file holds a shared
+lock on it, and an entry is deleted only if no file of it is locked.
 """
 
 import errno
@@ -9,9 +11,11 @@ import hashlib
 import logging
 import mmap
 import os
+import secrets
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +26,15 @@ from parley.engines.kernels.target import FEATURES, aligned_zeros
 
 logger = logging.getLogger("parley")
 
-FOLDER = cache.FOLDER.parents[1] / "weights"
-MAX_BYTES = 32 << 30  # past this, the models that have gone unused longest are deleted
-MIN_FREE_BYTES = 2 << 30  # that are left on the disk
+FOLDER = cache.FOLDER.parents[1] / "packed-weights"
+# Past either limit, the models that have gone unused longest are deleted.
+MAX_BYTES = 32 << 30
+MIN_FREE_BYTES = 8 << 30  # on the disk
+MAX_WAIT_SECONDS = 600  # for another worker that is packing the same model
+POLL_SECONDS = 0.1
+
+_DIGEST_LENGTH = 24
+_ANY_DIGEST = "[0-9a-f]" * _DIGEST_LENGTH  # an entry is named by two: its model's, and its version's
 
 
 class Piece(NamedTuple):
@@ -47,19 +57,16 @@ def load(model: str, version: str, names: Iterable[str], pack: Callable[[], Iter
         if arrays := _map(entry, names):
             return arrays
         FOLDER.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with (FOLDER / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # of the workers that start together, one packs
-            if arrays := _map(entry, names):
-                return arrays
-            for outdated in FOLDER.glob(f"{slot}-*"):
-                shutil.rmtree(outdated)
-            _write(entry, pack())
-            _evict(keep=entry)
-            return {name: _map_array(entry / f"{name}.npy") for name in names}
+        with _taking_turns(FOLDER / f"{slot}.lock"):
+            return _map(entry, names) or _replace(slot, entry, names, pack())
     except OSError as error:
-        advice = "Set XDG_CACHE_HOME to a folder that has room."
-        logger.warning("Packed weights cannot be kept (%s), so each start packs them. %s", error, advice)
+        logger.warning("Packed weights cannot be kept in %s (%s), so each start packs them.", FOLDER, error)
     return in_memory(pack())
+
+
+def is_mapped(array: np.ndarray) -> bool:
+    owner = array.base
+    return is_mapped(owner) if isinstance(owner, np.ndarray) else owner is not None
 
 
 def in_memory(pieces: Iterable[Piece]) -> Arrays:
@@ -75,14 +82,33 @@ def in_memory(pieces: Iterable[Piece]) -> Arrays:
 
 
 def _digest(*parts: str) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+@contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    with path.open("w") as lock:
+        while not _try_to_lock(lock.fileno()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another worker has been packing them for {MAX_WAIT_SECONDS} s")
+            time.sleep(POLL_SECONDS)
+        yield
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _map(entry: Path, names: list[str]) -> Arrays | None:
     """None if the entry is missing, or is not whole."""
     try:
         arrays = {name: _map_array(entry / f"{name}.npy") for name in names}
-    except (FileNotFoundError, ValueError, EOFError):
+    except (FileNotFoundError, ValueError):
         return None
     with suppress(OSError):  # a read-only folder still serves
         os.utime(entry)
@@ -90,33 +116,44 @@ def _map(entry: Path, names: list[str]) -> Arrays | None:
 
 
 def _map_array(path: Path) -> np.ndarray:
-    # Nothing writes to them, but Numba would compile every kernel again for arrays that are marked read-only.
-    mapped = np.load(path, mmap_mode="c")
-    with suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
-        mapped.base.madvise(mmap.MADV_HUGEPAGE)
-    return np.asarray(mapped)
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # which lasts as long as the mapping
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        # Nothing writes to it, but Numba would compile every kernel again for an array that is marked read-only.
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # only Linux has huge pages to ask for
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, dtype, offset=file.tell()).reshape(shape)  # which fails for any other size
 
 
-def _write(entry: Path, pieces: Iterable[Piece]) -> None:
+def _replace(slot: str, entry: Path, names: list[str], pieces: Iterable[Piece]) -> Arrays:
     """The entry gets its name last, so one that has it was written to its end."""
-    partial = FOLDER / "partial"
-    shutil.rmtree(partial, ignore_errors=True)  # from a start that was killed
+    for outdated in FOLDER.glob(f"{slot}-{_ANY_DIGEST}"):
+        _delete_if_unused(outdated)
+    partial = FOLDER / f"{slot}-{_digest(secrets.token_hex())}"  # if this start is killed, it is one more old version
     partial.mkdir()
     try:
-        for piece in pieces:
-            _append(partial / f"{piece.name}.npy", piece)
-        for path in partial.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        partial.rename(entry)
+        with (partial / "lock").open("w+") as in_use:
+            fcntl.flock(in_use, fcntl.LOCK_SH)
+            for piece in pieces:
+                _make_room(piece.part.nbytes)
+                _append(partial / f"{piece.name}.npy", piece)
+            for name in names:
+                with (partial / f"{name}.npy").open("rb") as file:
+                    os.fsync(file.fileno())
+            partial.rename(entry)
+            arrays = _map(entry, names)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    if not arrays:
+        raise OSError(errno.EIO, "they were changed as they were written")
+    _trim()
+    return arrays
 
 
 def _append(path: Path, piece: Piece) -> None:
     _, length, part = piece
-    if shutil.disk_usage(FOLDER).free < part.nbytes + MIN_FREE_BYTES:
-        raise OSError(errno.ENOSPC, f"they would leave under {MIN_FREE_BYTES >> 30} GiB of the disk free")
     with path.open("ab") as file:
         if not file.tell():
             header = {"descr": part.dtype.str, "fortran_order": False, "shape": (length, *part.shape[1:])}
@@ -124,10 +161,31 @@ def _append(path: Path, piece: Piece) -> None:
         part.tofile(file)
 
 
-def _evict(keep: Path) -> None:
-    """A worker that has a deleted model mapped keeps it."""
-    total = 0
-    for entry in sorted(FOLDER.glob("*-*"), key=lambda each: -each.stat().st_mtime):
-        total += sum(path.stat().st_size for path in entry.iterdir())
-        if total > MAX_BYTES and entry != keep:
-            shutil.rmtree(entry)
+def _make_room(size: int) -> None:
+    while shutil.disk_usage(FOLDER).free < size + MIN_FREE_BYTES:
+        if not any(map(_delete_if_unused, _oldest_first())):
+            raise OSError(errno.ENOSPC, f"they would leave under {MIN_FREE_BYTES >> 30} GiB of the disk free")
+
+
+def _trim() -> None:
+    with suppress(FileNotFoundError):  # another worker is at it
+        sizes = {entry: sum(path.stat().st_size for path in entry.iterdir()) for entry in _oldest_first()}
+        excess = sum(sizes.values()) - MAX_BYTES
+        for entry, size in sizes.items():
+            if excess > 0 and _delete_if_unused(entry):
+                excess -= size
+
+
+def _oldest_first() -> list[Path]:
+    return sorted(FOLDER.glob(f"{_ANY_DIGEST}-{_ANY_DIGEST}"), key=lambda entry: entry.stat().st_mtime)
+
+
+def _delete_if_unused(entry: Path) -> bool:
+    with ExitStack() as held:
+        for path in entry.iterdir():
+            if not _try_to_lock(held.enter_context(path.open("r+b")).fileno()):
+                return False
+        for path in entry.iterdir():
+            path.unlink()
+    shutil.rmtree(entry)  # only now, since NFS keeps a name for a deleted file that is open
+    return True

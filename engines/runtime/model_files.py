@@ -30,12 +30,18 @@ def to_download(listing: Collection[str]) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that transformers would read: a folder may hold other formats, and leftovers, beside them."""
-    for whole, index in zip(_WHOLE_WEIGHTS, _INDEXES, strict=False):
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{whole}.index.json"
         if (folder / whole).is_file():
             return [folder / whole]
-        if (folder / index).is_file():
-            return [folder / shard for shard in sorted(_shards(folder / index))]
-    raise SetupError(f"{folder} has no {_WHOLE_WEIGHTS[0]} or {_WHOLE_WEIGHTS[1]}, and no index of their shards")
+        if index.is_file():
+            shards = [folder / shard for shard in sorted(_shards(index))]
+            if lacking := [shard.name for shard in shards if not shard.is_file()]:
+                raise SetupError(f"{folder} lacks {lacking[0]}")
+            return shards
+    if others := sorted(folder.glob("*.safetensors")):
+        return others
+    raise SetupError(f"{folder} has no safetensors or PyTorch weights")
 
 
 def is_adapter(folder: Path) -> bool:

@@ -1,6 +1,8 @@
 """A checkpoint's tensors by name."""
 
-from collections.abc import Collection
+import pickle
+import zipfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +16,13 @@ from parley.engines.types import SetupError
 class Weights:
     """Each read opens its file anew, so that gigabytes of mapped pages never pile up beside the packed copy."""
 
-    def __init__(self, files: dict[str, Path], prefix: str = "") -> None:
-        self._files = files  # by the full name of each tensor
+    def __init__(self, files: Mapping[str, Path | torch.Tensor], prefix: str = "") -> None:
+        self._files = files  # by the full name of each tensor. A pickle is read only whole, so its tensors are here
         self._prefix = prefix
 
     @classmethod
     def open(cls, folder: Path) -> "Weights":
-        return cls({name: path for path in model_files.weight_files(folder) for name in _names_in(path)})
+        return cls({name: at for path in model_files.weight_files(folder) for name, at in _contents(path).items()})
 
     @property
     def names(self) -> Collection[str]:
@@ -43,8 +45,8 @@ class Weights:
         if name not in self._files:
             raise SetupError(f"its weights lack the tensor {name}")
         path = self._files[name]
-        if path.suffix != ".safetensors":
-            return _unpickled(path)[name]
+        if isinstance(path, torch.Tensor):
+            return path
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
@@ -55,12 +57,10 @@ class Weights:
         return self["bias"] if self.has("bias") else None
 
 
-def _names_in(path: Path) -> Collection[str]:
+def _contents(path: Path) -> Mapping[str, Path | torch.Tensor]:
     try:
-        return safe_open(path, "pt").offset_keys() if path.suffix == ".safetensors" else list(_unpickled(path))
-    except (OSError, RuntimeError, SafetensorError) as error:
+        if path.suffix == ".safetensors":
+            return dict.fromkeys(safe_open(path, "pt").offset_keys(), path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         raise SetupError(f"{path} cannot be read ({error})") from None
-
-
-def _unpickled(path: Path) -> dict[str, torch.Tensor]:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -8,6 +8,7 @@ from parley.engines.interface import Engine
 from parley.engines.loader import Loader, check_precision, precision_of
 from parley.engines.runtime import devices, fingerprints, sources
 from parley.engines.text.builtin.load import load_text_engine
+from parley.engines.text.vocabulary import learnt_tokens
 from parley.engines.types import ModelSpec, Precision, SetupError, TextModelSpec
 
 logger = logging.getLogger("parley")
@@ -19,7 +20,13 @@ class TextLoader(Loader[TextModelSpec]):
     takes_free_memory = True  # for its KV cache
 
     def check_settings(self) -> None:
+        if self.spec.draft and not self.spec.fetched_by_vllm:
+            _check_draft(self.spec, self.spec.draft)
         if not self._uses_vllm():
+            if any(self.spec.speculation.values()) and self.environment.device.type != "cpu":
+                raise SetupError(
+                    "on a GPU, `speculation` needs vLLM: guesses would cost the built-in engine its graphs"
+                )
             if self.spec.vllm:
                 logger.warning("%s runs on the built-in engine, so its `vllm` arguments have no effect", self.spec.name)
             return
@@ -65,6 +72,12 @@ class TextLoader(Loader[TextModelSpec]):
         shared = self.environment
         with devices.keeping_reserve(shared.device):
             return load_text_engine(self.spec, folder, shared.device, use_kernels, shared.compute, shared.emit)
+
+
+def _check_draft(spec: TextModelSpec, draft: ModelSpec) -> None:
+    own_tokens, draft_tokens = (learnt_tokens(sources.fetch(each)) for each in (spec, draft))
+    if own_tokens != draft_tokens:
+        raise SetupError(f"its `speculation.draft`, {draft.source!r}, has another tokenizer")
 
 
 def _vllm_is_installed() -> bool:

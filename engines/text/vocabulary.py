@@ -46,11 +46,6 @@ class Vocabulary:
     def token_named(self, name: str) -> int | None:
         return self._backend.token_to_id(name)
 
-    def shares_tokens_with(self, other: "Vocabulary") -> bool:
-        """Apart from added tokens, which differ between the sizes of one family."""
-        own, others = (each._backend.get_vocab(with_added_tokens=False) for each in (self, other))
-        return own == others
-
     def piece(self, token: int) -> bytes:
         """The bytes of one token, which may be part of a character."""
         name = self._backend.id_to_token(token) or ""
@@ -67,6 +62,11 @@ class Vocabulary:
                     f"{what} names token {token}, and this model's tokens are 0 to {self.size - 1}.",
                 )
         return tokens
+
+
+def learnt_tokens(folder: Path) -> dict[str, int]:
+    """A model's tokens, without the added ones, which differ between the sizes of one family."""
+    return _load_tokenizer(folder, {"trust_remote_code": False}).backend_tokenizer.get_vocab(with_added_tokens=False)
 
 
 def _load_tokenizer(source: Path | str, where: dict[str, Any]) -> Any:

@@ -29,7 +29,6 @@ class Llama:
         path = work / f"{kind}.gguf"
         if not path.exists():
             _convert(checkpoint, work)
-        self.weight_bytes = path.stat().st_size
         self._model = cpp.llama_model_load_from_file(bytes(path), cpp.llama_model_default_params())
         self._vocabulary = cpp.llama_vocab_n_tokens(cpp.llama_model_get_vocab(self._model))
         self._threads = threads

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import statistics
 import time
 from typing import Any
@@ -40,12 +41,16 @@ LOADS: dict[str, tuple[list[list[str]], dict[str, Any], dict[str, float]]] = {
 }
 
 
-async def ask(http: httpx.AsyncClient, model: str, prompt: str, options: dict[str, Any]) -> list[str]:
-    """The reply's pieces as they are streamed, without the ids and times that differ between any two replies."""
+async def ask(http: httpx.AsyncClient, model: str, prompt: str, options: dict[str, Any]) -> list[Any]:
+    """The reply's choices as they are streamed, without the ids and times that differ between any two replies."""
     messages = [{"role": "user", "content": prompt}]
     body = {"model": model, "messages": messages, "max_tokens": MAX_TOKENS, "seed": 1, "stream": True} | options
     async with http.stream("POST", "/v1/chat/completions", json=body) as response:
-        return [line.partition('"choices"')[2] async for line in response.raise_for_status().aiter_lines()]
+        lines = [line async for line in response.raise_for_status().aiter_lines() if line.startswith("data: {")]
+    pieces = [json.loads(line.removeprefix("data: "))["choices"][0] for line in lines]
+    if len(pieces) < 3 or not pieces[-1]["finish_reason"]:
+        raise RuntimeError(f"{model} gave no whole reply to {prompt!r}")
+    return pieces
 
 
 async def counts(http: httpx.AsyncClient, model: str) -> tuple[float, float]:

@@ -6,11 +6,14 @@ import contextlib
 import itertools
 import os
 import statistics
+import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from load_tests import hardware
 from load_tests.peers.llama import KINDS, Llama
 from load_tests.report import conclude, processor
 from load_tests.text.serving import (
@@ -28,6 +31,7 @@ from load_tests.text.serving import (
 from parley.bench import plot, text
 
 MAX_STALL_SECONDS = 0.25
+OUTCLASSED_BELOW = 2 / 3  # of the best setting. Timing those again would take most of the run
 
 
 class Load(NamedTuple):
@@ -52,26 +56,47 @@ CONTESTS = {
 }
 
 
+def _peer(kind: str, flash_attention: bool) -> str:
+    return f"{kind}, flash attention {'on' if flash_attention else 'off'}"
+
+
+def _settings(kinds: Iterable[str]) -> list[str]:
+    return [_peer(kind, flash_attention) for kind in kinds for flash_attention in (False, True)]
+
+
 @dataclass
 class Run:
     source: str
     work: Path
-    rates: dict[tuple[str, Load], list[float]] = field(default_factory=lambda: defaultdict(list))  # one for each round
-    stalls: dict[str, float] = field(default_factory=dict)
-    flash_attention: dict[tuple[str, Load], bool] = field(default_factory=dict)  # whichever won the first round
+    threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
+    # Each list has an item for each round.
+    rates: dict[tuple[str, Load], list[float]] = field(default_factory=lambda: defaultdict(list))
+    stalls: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    bandwidths: list[float] = field(default_factory=list)
+    outclassed: set[tuple[str, Load]] = field(default_factory=set)  # the peer's settings that are timed no more
 
     def median(self, engine: str, load: Load) -> float:
         return statistics.median(self.rates[engine, load])
 
+    def best(self, engines: Iterable[str], load: Load) -> str:
+        running = (engine for engine in engines if (engine, load) not in self.outclassed)
+        return max(running, key=lambda engine: self.median(engine, load))
+
 
 def peer_takes_turn(run: Run) -> None:
     for kind in KINDS:
-        with contextlib.closing(Llama(checkpoint(run.source), run.work, kind, len(os.sched_getaffinity(0)))) as llama:
+        with contextlib.closing(Llama(checkpoint(run.source), run.work, kind, run.threads)) as llama:
             llama.seconds(1, 8, 2, flash_attention=False)  # which brings its weights into memory
-            for load in LOADS:
-                settings = [run.flash_attention[kind, load]] if (kind, load) in run.flash_attention else [False, True]
-                seconds, run.flash_attention[kind, load] = min((llama.seconds(*load, each), each) for each in settings)
-                run.rates[kind, load].append(load.rate(seconds))
+            for load, flash_attention in itertools.product(LOADS, (False, True)):
+                name = _peer(kind, flash_attention)
+                if (name, load) not in run.outclassed:
+                    run.rates[name, load].append(load.rate(llama.seconds(*load, flash_attention)))
+    for load in LOADS:
+        contenders = set()
+        for settings in map(_settings, CONTESTS.values()):
+            to_beat = OUTCLASSED_BELOW * run.median(run.best(settings, load), load)
+            contenders |= {name for name in settings if max(run.rates[name, load]) > to_beat}
+        run.outclassed |= {(name, load) for name in _settings(KINDS) if name not in contenders}
 
 
 async def parley_takes_turn(run: Run, url: str) -> None:
@@ -82,8 +107,7 @@ async def parley_takes_turn(run: Run, url: str) -> None:
                 result = await text.under_load(http, width, *load, rounds=1)
                 seconds = load.clients * load.new_tokens / result.tokens_per_second
                 run.rates[width, load].append(load.rate(seconds))
-            if width not in run.stalls:
-                run.stalls[width] = await longest_stall(url, width)
+            run.stalls[width].append(await longest_stall(url, width))
 
 
 async def longest_stall(url: str, model: str) -> float:
@@ -92,7 +116,7 @@ async def longest_stall(url: str, model: str) -> float:
         await asyncio.sleep(0.3)
         await text.generate_stream(http, model, text_input=text.Prompts()(LONG_PROMPT.prompt_tokens), max_tokens=1)
         await asyncio.sleep(0.3)
-    return max(later - earlier for earlier, later in itertools.pairwise(times))
+    return max(later - earlier for earlier, later in itertools.pairwise([*times, time.perf_counter()]))
 
 
 def target(source: str, widths: tuple[str, ...], load: Load) -> float:
@@ -104,25 +128,28 @@ def target(source: str, widths: tuple[str, ...], load: Load) -> float:
 
 def report(run: Run) -> dict[str, bool]:
     print(f"\n{run.source}: tokens a second at 1, 4 and 16 clients, and reading a prompt of 2,000 tokens")
-    for engine in (*WIDTHS, *KINDS):
+    for engine in (*WIDTHS, *_settings(KINDS)):
         print(engine, *(with_spread(run.rates[engine, load]) for load in LOADS), sep=" | ")
+    print(f"Memory gives {with_spread(run.bandwidths)} GB a second", flush=True)
     checks = {}
     for (widths, kinds), load in itertools.product(CONTESTS.items(), LOADS):
-        ours, theirs = (max(engines, key=lambda engine: run.median(engine, load)) for engines in (widths, kinds))
+        ours = run.best(widths, load)
+        theirs = run.best(_settings(kinds), load)
         ratios = [own / peer for own, peer in zip(run.rates[ours, load], run.rates[theirs, load], strict=True)]
         goal = target(run.source, widths, load)
         what = f"{run.source}, {load}: {ours} is {with_spread(ratios, 2)} times {theirs}; the goal is {goal}"
         checks[what] = statistics.median(ratios) >= goal
     for width, seconds in run.stalls.items():
-        what = f"{run.source}, {width}: a long prompt stalls a reply for {1000 * seconds:.0f} ms"
-        checks[what] = seconds <= MAX_STALL_SECONDS
+        what = f"{run.source}, {width}: a long prompt stalls a reply for {with_spread(seconds, 3)} s"
+        checks[what] = max(seconds) <= MAX_STALL_SECONDS
     return checks
 
 
 def draw(run: Run, path: Path) -> None:
     series = {}
     for engine in (*WIDTHS, *KINDS):
-        rates = {load.clients: run.median(engine, load) for load in CHATS}
+        settings = [engine] if engine in WIDTHS else _settings([engine])
+        rates = {load.clients: max(run.median(each, load) for each in settings) for load in CHATS}
         name = f"Parley {engine}" if engine in WIDTHS else f"llama.cpp {engine}"
         series[name] = [(rate, clients * NEW_TOKENS / rate, clients) for clients, rate in rates.items()]
     plot.draw(path, f"{Path(run.source).name}, {PROMPT_TOKENS} + {NEW_TOKENS} tokens. {processor()}", series)
@@ -144,6 +171,7 @@ def main() -> None:
         for _ in range(arguments.rounds):
             with serving(source, models) as server:
                 asyncio.run(parley_takes_turn(run, server.url))
+            run.bandwidths.append(hardware.bytes_per_second(run.threads) / 1e9)
             peer_takes_turn(run)
         checks |= report(run)
         draw(run, arguments.plot)

@@ -5,6 +5,7 @@ import time
 import pytest
 import yaml
 
+from parley.app.settings import Settings
 from parley.deployments import variables
 from parley.deployments.config import config_file
 from parley.deployments.graph import read_settings
@@ -59,6 +60,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("engine: auto", "defaults: {beam_width: 2, n: 3}", "cannot return 3"),
         ("      workers:", "      metrics: {host: 0.0.0.0, port: 8002}\n      workers:", "metrics.host is 0.0.0.0"),
         ("quantization: auto", "quantization: int4", "models.asr.quantization"),
+        ("quantization: none", "speculation: {drafts: small}", "models.llm.speculation"),
         ("      workers:", "      api_keys: secret\n      workers:", "api_keys: should be a valid list"),
         ("      workers:", "      api_keys: [a secret]\n      workers:", "api_keys.0.key: should be up to 512"),
         ("      workers:", "      api_keys: [[secret]]\n      workers:", "api_keys.0.key: should be"),
@@ -170,3 +172,12 @@ def test_without_haproxy_the_default_proxy_is_used(monkeypatch, path):
     launch.add_process_variables(config)
     assert config_file.env_vars(config["controller_options"])[variables.HAPROXY] == "0"
     assert not config_file.asks_for_haproxy(config)
+
+
+def test_a_width_and_a_draft_in_the_current_folder_reach_the_worker(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save_decoder(tmp_path / "small")
+    llm = {"task": "generate", "source": "small", "quantization": "int4", "speculation": {"draft": "./small"}}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"models": {"llm": llm}}))
+    (spec,) = Settings.read(config_file.read(tmp_path / "config.yaml")["applications"][0]["args"]).specs()
+    assert (spec.quantization, spec.draft.source) == ("int4", str(tmp_path / "small"))

@@ -32,7 +32,7 @@ def drafting(folder, blocks, precision=Precision.INT4, context_length=512):
     """A draft that is taken to be cheap. A model in int4 guesses its own tokens about half of the time."""
     model = load_model(folder, CPU, True, context_length, precision)
     model.allocate(blocks)
-    return Draft(Faulty(model), StepCost(0.08, 0.005), blocks, context_length, 258)
+    return Draft(Faulty(model, raises=False), StepCost(0.08, 0.005), blocks, context_length, 258)
 
 
 class Faulty:
@@ -40,7 +40,8 @@ class Faulty:
 
     path = "faulty"
 
-    def __init__(self, model):
+    def __init__(self, model, raises=True):
+        self._raises = raises
         self._model, self.copy_blocks, self.batches = model, model.copy_blocks, []
 
     def forward(self, chunks):
@@ -48,7 +49,7 @@ class Faulty:
         logits = yield from self._model.forward(chunks)
         yield
         marks = np.array([chunk.group.sequences[0].tokens[0] for chunk in chunks])
-        if RAISES in marks:
+        if self._raises and RAISES in marks:
             raise RuntimeError("injected")
         logits[np.repeat(marks == GIVES_NAN, [chunk.logits for chunk in chunks]), 5] = np.nan
         return logits

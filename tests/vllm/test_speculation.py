@@ -2,6 +2,7 @@
 
 import pytest
 from vllm import AsyncEngineArgs
+from vllm.config import SpeculativeConfig
 
 from parley.engines.host import Host
 from parley.engines.text.on_vllm import arguments
@@ -39,9 +40,13 @@ async def test_vllm_looks_guesses_up_and_gives_the_built_in_engines_greedy_token
 def test_vllm_takes_the_draft(tiny_model):
     """Running one needs kernels that this platform lacks."""
     spec = TextModelSpec(name="llm", source=str(tiny_model), vllm=VLLM_ON_CPU)
-    given = arguments.engine_arguments(spec, spec.source, False, arguments.for_speculation(False, tiny_model))
+    given = arguments.engine_arguments(spec, spec.source, False, arguments.for_speculation(False, tiny_model, False))
     config = AsyncEngineArgs(**given).create_engine_config().speculative_config
     assert config.uses_draft_model() and config.draft_model_config.model == str(tiny_model)
+
+
+def test_vllm_knows_the_lookup_for_a_gpu():
+    assert SpeculativeConfig(**arguments.for_speculation(True, None, on_gpu=True)["speculative_config"]).use_ngram_gpu()
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class Batcher:
             chunk.group.owner.output.scheduled()
         candidates = []
         if self._speculator:
-            candidates = self._candidates(chunks)
+            candidates = self._candidates(chunks) if self._speculator.has_room(chunks, max_tokens) else []
             yield from self._speculator.guess(chunks, candidates, max_tokens)
             guesses = {each.chunk.group: each.guesses for each in candidates if each.guesses}
             chunks = [chunk.with_guesses(guesses[chunk.group]) if chunk.group in guesses else chunk for chunk in chunks]
@@ -118,7 +118,12 @@ class Batcher:
         if work:
             yield from isolating(list(work), forward, lambda *result: computed.append(result), self._fail)
         for jobs, logits in computed:  # just once, unless the batch failed and was halved
-            yield from self._use_logits([chunk for job in jobs for chunk in work[job]], logits)
+            try:
+                yield from self._use_logits([chunk for job in jobs for chunk in work[job]], logits)
+            except Exception as error:  # no one request's fault, such as a lack of memory
+                for job in jobs:
+                    if job.searches:
+                        self._fail(job, error)
 
     def _use_logits(self, chunks: list[Chunk[TextJob]], logits: np.ndarray) -> Pass[None]:
         """Choose each sequence's next token. Where that is the guessed one, the next row is a step already taken."""
@@ -139,7 +144,6 @@ class Batcher:
         if not chunk.guesses or group not in job.searches:
             return False
         hit = group.sequences[0].tokens[-1] == chunk.tokens[1]
-        job.guessers[group].note(hit)
         job.output.usage.accepted_guesses += hit
         return hit
 

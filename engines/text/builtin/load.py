@@ -87,8 +87,6 @@ def _load_draft(
 ) -> _DraftModel:
     folder = sources.fetch(spec)
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
-    if not vocabulary.shares_tokens_with(Vocabulary(folder, config.vocab_size)):
-        raise SetupError(f"its draft {spec.source!r} has another tokenizer")
     context_length = min(context_length, _max_context(config))
     model = load_model(folder, device, use_kernels, context_length, Precision.INT8)  # no result depends on it
     return _DraftModel(model, context_length, min(config.vocab_size, vocabulary.size))

@@ -1,11 +1,12 @@
 """Decides which guesses at the next tokens are worth a row of the step.
 
 A guess only lets the model compute a later row early. Every token is still chosen from the model's own logits by the
-request's own rules, so guesses change how soon a reply comes and never what it is. That is why time may decide here.
+request's own rules, and the kernels give a row the same bits in any batch. So time may decide here.
 """
 
 import itertools
 import logging
+import math
 from dataclasses import dataclass, field, replace
 
 from parley.engines.runtime.compute import Pass
@@ -17,11 +18,15 @@ from parley.engines.text.builtin.step_cost import StepCost
 logger = logging.getLogger("parley")
 
 MAX_GUESSES = 15  # for one reply in one step
+GOOD_CHANCE = 0.8  # where not even such a guess would pay, the batch is full
+MAX_SLOWDOWN = 1.1  # of a step that several keys share, since one key's guesses do nothing for another
+
 CATCH_UP_TOKENS = 128  # of prompts, that the draft reads in one step
 DRAFT_SAVING = 0.25  # the share of a reply's time that a draft is expected to save, before it has been tried
+MIN_EXPECTED_TOKENS = 16  # a reply is expected to go on for this many, or for as many as it has
 
 LEARNING_RATE = 0.1
-RECOVERY_RATE = 0.001  # for each step without a guess, so that guessing is tried again
+RECOVERY_RATE = 0.001  # in each step, so that a draft that was given up is tried again
 HIT_RATE_MARGIN = 0.02  # from 0 and from 1
 
 
@@ -30,6 +35,7 @@ class Record:
     """How well one way of guessing has done on one reply lately."""
 
     hit_rate: float = 0.5
+    unscored: dict[int, int] = field(default_factory=dict)  # its last guesses by position, computed or not
 
     def chance(self, confidence: float) -> float:
         """That a guess is right: its odds by its own account, times the odds so far."""
@@ -37,12 +43,20 @@ class Record:
         wrong = (1 - confidence) * (1 - self.hit_rate)
         return right / (right + wrong)
 
+    def score(self, tokens: list[int]) -> None:
+        """Against what the reply has become. A guess after a wrong one says nothing."""
+        self.hit_rate += RECOVERY_RATE * (0.5 - self.hit_rate)
+        for position, guess in self.unscored.items():
+            if position >= len(tokens):
+                break
+            self.note(hit=tokens[position] == guess)
+            if tokens[position] != guess:
+                break
+        self.unscored.clear()
+
     def note(self, hit: bool) -> None:
         outcome = 1 - HIT_RATE_MARGIN if hit else HIT_RATE_MARGIN
         self.hit_rate += LEARNING_RATE * (outcome - self.hit_rate)
-
-    def rest(self) -> None:
-        self.hit_rate += RECOVERY_RATE * (0.5 - self.hit_rate)
 
 
 @dataclass(slots=True)
@@ -52,12 +66,6 @@ class Guesser:
     lookup: Lookup = field(default_factory=Lookup)
     lookup_record: Record = field(default_factory=Record)
     draft_record: Record = field(default_factory=Record)
-    last_used: Record | None = None
-
-    def note(self, hit: bool) -> None:
-        """Whether the next of this step's guesses was right."""
-        assert self.last_used
-        self.last_used.note(hit)
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +83,12 @@ class Candidate:
     def tokens(self) -> list[int]:
         return self.chunk.group.sequences[0].tokens
 
+    @property
+    def expected_tokens_left(self) -> int:
+        """Most replies end long before their limit."""
+        made = len(self.tokens) - self.chunk.group.prompt_length
+        return min(self.tokens_left, max(made, MIN_EXPECTED_TOKENS))
+
 
 @dataclass(slots=True)
 class _Budget:
@@ -82,6 +96,7 @@ class _Budget:
 
     cost: StepCost
     max_rows: int
+    max_seconds: float
     rows: int
     expected_tokens: float
     draft_seconds: float = 0.0
@@ -89,11 +104,13 @@ class _Budget:
     def pays(self, tokens: float, rows: int = 1, draft_seconds: float = 0.0) -> bool:
         seconds = self.cost.seconds(self.rows)
         added_seconds = self.cost.seconds(self.rows + rows) - seconds + draft_seconds
-        is_faster = tokens * (seconds + self.draft_seconds) > added_seconds * self.expected_tokens
-        return is_faster and self.rows + rows <= self.max_rows
+        seconds += self.draft_seconds
+        is_faster = tokens * seconds > added_seconds * self.expected_tokens
+        return is_faster and self.rows + rows <= self.max_rows and seconds + added_seconds <= self.max_seconds
 
     def offer(self, candidate: Candidate, token: int, confidence: float, record: Record) -> bool:
         """Add a guess, if it pays. Returns whether another may follow it."""
+        record.unscored[len(candidate.tokens) + len(candidate.guesses)] = token
         chance = candidate.chance * record.chance(confidence)
         if not self.pays(chance):
             return False
@@ -101,7 +118,6 @@ class _Budget:
         self.expected_tokens += chance
         candidate.guesses.append(token)
         candidate.chance = chance
-        candidate.guesser.last_used = record
         return len(candidate.guesses) < candidate.limit
 
 
@@ -110,26 +126,38 @@ class Speculator:
         self._cost = cost
         self._lookup = lookup
         self._draft = draft
-        self._draft_has_failed = False
+        self._has_failed = False
+
+    def has_room(self, chunks: list[Chunk], max_rows: int) -> bool:
+        """Whether the step that is made of these chunks could gain by a guess."""
+        return self._budget(chunks, max_rows).pays(GOOD_CHANCE)
 
     def guess(self, chunks: list[Chunk], candidates: list[Candidate], max_rows: int) -> Pass[None]:
-        """Fill in the candidates' guesses. `chunks` are all those of the step."""
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        budget = _Budget(self._cost, max_rows, rows, expected_tokens=rows)
+        """Fill in the candidates' guesses. Call this for every step, with all its chunks."""
         if self._draft:
             for chunk in chunks:
                 self._draft.forget(chunk)
-        if not budget.pays(1.0):
-            return
-        if self._lookup:
-            self._look_up(candidates, budget)
-        if self._draft:
-            try:
+        for candidate in candidates:
+            candidate.guesser.lookup_record.score(candidate.tokens)
+            candidate.guesser.draft_record.score(candidate.tokens)
+        budget = self._budget(chunks, max_rows)
+        try:
+            if self._lookup:
+                self._look_up(candidates, budget)
+            if self._draft:
                 yield from _ask_draft(self._draft, [each for each in candidates if not each.guesses], budget)
-            except Exception as error:  # no request needs the draft, so none fails with it
-                if not self._draft_has_failed:
-                    logger.warning("The draft model failed, and such steps go without it", exc_info=error)
-                self._draft_has_failed = True
+        except Exception as error:  # no request needs guesses, so none fails with them
+            if not self._has_failed:
+                logger.warning("Speculation failed, and such steps go without it", exc_info=error)
+            self._has_failed = True
+            for candidate in candidates:
+                candidate.guesser.draft_record.note(hit=False)
+
+    def _budget(self, chunks: list[Chunk], max_rows: int) -> _Budget:
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        is_shared = len({chunk.group.tenant for chunk in chunks}) > 1
+        max_seconds = MAX_SLOWDOWN * self._cost.seconds(rows) if is_shared else math.inf
+        return _Budget(self._cost, max_rows, max_seconds, rows, expected_tokens=rows)
 
     def _look_up(self, candidates: list[Candidate], budget: _Budget) -> None:
         """Each reply gets its first guess before any gets its second."""
@@ -138,8 +166,11 @@ class Speculator:
             guesser = candidate.guesser
             guesses = guesser.lookup.guesses(candidate.tokens)
             first = next(guesses, None)
-            to_beat = guesser.draft_record.hit_rate if self._draft else 0
-            if first and guesser.lookup_record.chance(first[1]) > to_beat:
+            if not first:
+                continue
+            token, confidence = first
+            guesser.lookup_record.unscored[len(candidate.tokens)] = token  # so that it can win its place back
+            if not self._draft or guesser.lookup_record.chance(confidence) > guesser.draft_record.hit_rate:
                 sources[candidate] = itertools.chain([first], guesses)
         while sources:
             for candidate, source in list(sources.items()):
@@ -150,7 +181,6 @@ class Speculator:
 def _ask_draft(draft: Draft, candidates: list[Candidate], budget: _Budget) -> Pass[None]:
     """One step of the draft for each token, for as long as the next is expected to pay."""
     for candidate in candidates:
-        candidate.guesser.draft_record.rest()
         candidate.limit = min(candidate.limit, draft.context_length - len(candidate.tokens))
     hopeful = [each for each in candidates if each.limit > 0 and budget.pays(_hope(each))]
     chunks = _unread(draft, hopeful, budget.cost)
@@ -177,8 +207,8 @@ def _unread(draft: Draft, candidates: list[Candidate], cost: StepCost) -> dict[C
     for candidate in candidates:
         start = draft.tokens_read(candidate.chunk.blocks)
         behind = len(candidate.tokens) - 1 - start
-        if behind * draft.cost.row_seconds > DRAFT_SAVING * candidate.tokens_left * cost.reading_seconds:
-            continue  # the reply is too short to repay reading its prompt
+        if behind * draft.cost.row_seconds > DRAFT_SAVING * candidate.expected_tokens_left * cost.reading_seconds:
+            continue  # the reply is not yet long enough to repay reading its prompt
         catches_up = behind <= allowance
         tokens = candidate.tokens[start : start + allowance + catches_up]
         allowance -= min(behind, allowance)

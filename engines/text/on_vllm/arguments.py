@@ -71,11 +71,11 @@ def for_adapters(folders: list[Path]) -> dict[str, Any]:
     }
 
 
-def for_speculation(lookup: bool, draft: Path | None) -> dict[str, Any]:
+def for_speculation(lookup: bool, draft: Path | None, on_gpu: bool) -> dict[str, Any]:
     if draft:
         method: dict[str, Any] = {"method": "draft_model", "model": str(draft)}
-    elif lookup:
-        method = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 8}
+    elif lookup:  # with plain `ngram`, vLLM would stop overlapping its steps
+        method = {"method": "ngram_gpu" if on_gpu else "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 8}
     else:
         return {}
     return {"speculative_config": method | {"num_speculative_tokens": GUESSES}}

@@ -43,7 +43,7 @@ class VllmEngine(TextEngine):
             adapters[name] = LoRARequest(name, number, str(folder))
         derived |= arguments.for_adapters(folders)
         draft = await asyncio.to_thread(sources.fetch, spec.draft) if spec.draft else None
-        derived |= arguments.for_speculation(bool(spec.speculation.get("lookup")), draft)
+        derived |= arguments.for_speculation(bool(spec.speculation.get("lookup")), draft, device.type == "cuda")
         figures = ""
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)

@@ -98,3 +98,11 @@ def test_promtool_accepts_the_metrics_the_alerts_and_the_dashboards_queries(scra
     subprocess.run([promtool, "check", "metrics"], input=scrapes[1], text=True, check=True)
     subprocess.run([promtool, "check", "rules", ALERTS, queries], check=True)
     subprocess.run([promtool, "test", "rules", Path(__file__).with_name("alerts_test.yaml")], check=True)
+
+
+def test_guesses_are_counted(tiny_running):
+    before = totals(tiny_running.http.get("/metrics").text)
+    body = {"text_input": "Once", "max_tokens": 40, "logit_bias": {"70": 100}}
+    tiny_running.http.post("/v2/models/llm/generate", json=body).raise_for_status()
+    change = totals(tiny_running.http.get("/metrics").text) - before
+    assert 0 < change["parley_accepted_guesses_total", None] == change["parley_guessed_tokens_total", None] < 40

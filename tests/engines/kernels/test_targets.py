@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from parley.engines.kernels.target import LANES
+from parley.engines.kernels.target import FEATURES, LANES
 from tests.support import tiny
 from tests.support.models import ROOT
 
@@ -50,3 +50,12 @@ def test_an_old_processor_gets_the_plain_path_and_the_reason(tmp_path):
     result = python("-c", LOAD, str(tiny.save_decoder(tmp_path)), cpu="nehalem", features="+sse4.2")
     assert result.stdout == "torch\n"
     assert "neither AVX2" in result.stderr
+
+
+@pytest.mark.skipif(not {"avx512vnni", "avxvnni"} <= FEATURES, reason="this processor could not run them")
+@pytest.mark.parametrize(
+    ("cpu", "more"), [("skylake-avx512", "+avx512f,+avx512bw,+avx512vl"), ("alderlake", "+avxvnni")]
+)
+def test_the_products_of_bytes_on_the_other_instruction_sets(cpu, more):
+    tests = ["tests/engines/kernels/test_arithmetic.py", "-k", "blocks_are_exact"]
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cpu=cpu, features=f"+avx,+avx2,+fma,+f16c,{more}")

@@ -8,6 +8,7 @@ import pytest
 from parley.engines.text import sampling
 from parley.engines.text.blocks import BlockPool
 from parley.engines.text.builtin import step_size
+from parley.engines.text.builtin.on_kernels import picker
 from parley.engines.text.builtin.speculation import Speculator
 from parley.engines.text.types import Options, TextRequest
 from parley.engines.types import Code, ParleyError, Precision
@@ -36,7 +37,7 @@ def model(tmp_path_factory):
         *((seed, precision, seed % 3 > 0) for seed, precision in enumerate(3 * list(Precision), 12)),
     ],
 )
-def test_random_traffic_changes_no_result_and_loses_no_block(model, seed, precision, speculates):
+def test_random_traffic_changes_no_result_and_loses_no_block(model, seed, precision, speculates, caplog):
     rng = random.Random(seed)
     blocks, step_tokens = rng.choice([6, 10, 14]), rng.choice([16, 50, 256])
     speculator = Speculator(COST, lookup=True, draft=drafting(model, blocks)) if speculates else None
@@ -57,6 +58,7 @@ def test_random_traffic_changes_no_result_and_loses_no_block(model, seed, precis
     rig.drain()
     assert rig.scheduler.preemptions, "the cache was meant to be too small"
     assert rig.scheduler.pool.in_use == 0
+    assert "Speculation failed" not in caplog.text
     usages = [
         Result(events).usage for events in rig.events.values() if is_ending(events[-1]) and not Result(events).failure
     ]
@@ -149,6 +151,26 @@ def test_choosing_many_tokens_pauses_for_more_urgent_work(model, monkeypatch, sl
         rows_in_slices.append(0)
         rig.batcher.advance()
     assert sum(rows_in_slices) == 32 and max(rows_in_slices) == sampling.SLICE_ROWS
+
+
+def test_the_kernels_pause_between_many_rows_too(model, monkeypatch):
+    request = TextRequest("llm", [7], Options(max_tokens=1, n=8, temperature=1.0))
+    rig, slices = Rig(model, blocks=40, step_tokens=64), 0
+    expected = rig.solo(request).deltas
+    monkeypatch.setattr(picker, "SLICE_LOGITS", 2 * 258)
+    rig.start("many", request)
+    while not rig.events:
+        rig.batcher.advance()
+        slices += 1
+    assert slices >= 4 and Result(rig.events["many"]).deltas == expected
+
+
+def test_a_failure_of_the_whole_sampler_ends_its_step_and_not_the_engine(model):
+    rig = Rig(model, blocks=40, step_tokens=64)
+    request = TextRequest("llm", [7], Options(max_tokens=3, ignore_eos=True))
+    with mock.patch.object(picker.kernels, "pick_tokens", side_effect=MemoryError):
+        assert rig.solo(request).failure.code == Code.INTERNAL
+    assert len(rig.solo(request).tokens) == 3 and rig.scheduler.pool.in_use == 0
 
 
 def test_all_rows_of_a_step_are_sampled_in_one_call(model, monkeypatch):

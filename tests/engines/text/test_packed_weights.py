@@ -57,16 +57,29 @@ def entries():
     return [path for path in weight_cache.FOLDER.iterdir() if path.is_dir()]
 
 
-@pytest.mark.parametrize("how", ["in shards", "pickled", "without the prefix", "as the head alone", "among leftovers"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "in shards",
+        "pickled",
+        "pickled long ago",
+        "renamed",
+        "without the prefix",
+        "as the head alone",
+        "among leftovers",
+    ],
+)
 def test_a_checkpoint_gives_the_same_bits_however_it_was_saved(source, tmp_path, how):
     other = shutil.copytree(source, tmp_path / "other")
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    if how in ("in shards", "pickled"):
+    if how in ("in shards", "pickled", "pickled long ago"):
         (other / "model.safetensors").unlink()
     if how == "in shards":
         model.save_pretrained(other, max_shard_size="100KB")
-    elif how == "pickled":
-        torch.save(model.state_dict(), other / "pytorch_model.bin")
+    elif how.startswith("pickled"):
+        torch.save(model.state_dict(), other / "pytorch_model.bin", _use_new_zipfile_serialization=how == "pickled")
+    elif how == "renamed":
+        (other / "model.safetensors").rename(other / "tuned.safetensors")
     elif how == "without the prefix":
         rewrite(other, lambda tensors: {name.removeprefix("model."): each for name, each in tensors.items()})
     elif how == "as the head alone":
@@ -88,6 +101,17 @@ def test_gemma3_with_its_vision_tower_equals_transformers(tmp_path):
     np.testing.assert_allclose(logits_of(tmp_path), model(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-3)
 
 
+@pytest.mark.parametrize("wider", ["lm_head.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_mixed_types_and_a_missing_bias_equal_transformers(tmp_path, wider):
+    def change(tensors):
+        del tensors["model.layers.0.self_attn.o_proj.bias"]
+        return tensors | {wider: tensors[wider].float() * 1.003}
+
+    rewrite(tiny.save_decoder(tmp_path, dtype=torch.bfloat16, attention_bias=True), change)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    np.testing.assert_allclose(logits_of(tmp_path), plain(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-3)
+
+
 def test_a_damaged_checkpoint_is_refused_with_the_cause(source):
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"intermediate_size": 200}))
@@ -98,6 +122,10 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(source):
         logits_of(source)
     os.truncate(source / "model.safetensors", 5000)
     with pytest.raises(SetupError, match=r"model\.safetensors cannot be read"):
+        logits_of(source)
+    (source / "model.safetensors").unlink()
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "first.safetensors"}}))
+    with pytest.raises(SetupError, match=r"lacks first\.safetensors"):
         logits_of(source)
 
 
@@ -149,7 +177,15 @@ def test_a_small_edit_to_the_checkpoint_is_never_served_stale(packing, source):
     assert len(entries()) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 0), lambda path: os.truncate(path, 999), os.remove])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: os.truncate(path, 0),
+        lambda path: os.truncate(path, 1024),
+        lambda path: os.truncate(path, 1 << 20),
+        os.remove,
+    ],
+)
 def test_a_damaged_entry_is_packed_again(packing, source, damage):
     before = logits_of(source)
     damage(entries()[0] / "qkv.npy")
@@ -171,22 +207,55 @@ def test_a_start_does_without_the_cache(packing, source, monkeypatch, caplog, tr
     assert trouble == "no folder" or not entries()
 
 
-def test_the_models_unused_longest_make_room(packing, monkeypatch):
-    packed = []
+class Shelf:
+    """Models of a thousand bytes, loaded a minute apart."""
 
-    def load(model):
+    def __init__(self):
+        self.packed = []
+
+    def load(self, model, version=""):
         def pack():
-            packed.append(model)
+            self.packed.append(model)
             yield weight_cache.Piece("array", 1000, np.ones(1000, np.uint8))
 
-        for entry in entries() if packed else ():  # a minute passes
+        for entry in entries() if self.packed else ():
             os.utime(entry, (0, entry.stat().st_mtime - 60))
-        return weight_cache.load(model, "", ["array"], pack)["array"]
+        return weight_cache.load(model, version, ["array"], pack)["array"]
 
-    monkeypatch.setattr(weight_cache, "MAX_BYTES", 2500)
-    arrays = [load(model) for model in "abacab"]
-    assert packed == ["a", "b", "c", "b"] and len(entries()) == 2
-    assert all(array.sum() == 1000 for array in arrays)  # the deleted ones too
+
+@pytest.mark.parametrize("limit", ["of the cache", "of the disk"])
+def test_the_models_unused_longest_make_room(packing, monkeypatch, limit):
+    if limit == "of the cache":
+        monkeypatch.setattr(weight_cache, "MAX_BYTES", 2500)
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=3500 - 1000 * len(entries())))
+    shelf = Shelf()
+    assert all(weight_cache.is_mapped(shelf.load(model)) for model in "abacab")
+    assert shelf.packed == ["a", "b", "c", "b"] and len(entries()) == 2
+
+
+def test_nothing_is_deleted_that_a_worker_uses_or_that_is_not_the_caches_own(packing, monkeypatch):
+    monkeypatch.setattr(weight_cache, "MAX_BYTES", 0)
+    shelf = Shelf()
+    in_use = shelf.load("a", "old")
+    (weight_cache.FOLDER / "my-model").mkdir()
+    shelf.load("a", "new")
+    assert len(entries()) == 3
+    del in_use
+    shelf.load("b")
+    assert len(entries()) == 2 and (weight_cache.FOLDER / "my-model").exists()
+
+
+def test_a_worker_that_hangs_as_it_packs_holds_up_no_other_for_ever(packing, monkeypatch):
+    monkeypatch.setattr(weight_cache, "MAX_WAIT_SECONDS", 0.2)
+    shelf, meanwhile = Shelf(), []
+
+    def hang():
+        meanwhile.extend(weight_cache.is_mapped(shelf.load(model)) for model in "ab")
+        yield weight_cache.Piece("array", 1, np.ones(1))
+
+    assert weight_cache.is_mapped(weight_cache.load("a", "", ["array"], hang)["array"])
+    assert meanwhile == [False, True]
 
 
 def test_of_workers_that_start_together_one_packs(packing):

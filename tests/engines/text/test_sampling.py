@@ -49,15 +49,25 @@ def test_the_kernels_pick_what_the_plain_way_does_and_the_same_in_any_batch(size
         "min_p": [0, 0, 0.05, 1],
     }
     options = [Options(**{name: rng.choice(values).item() for name, values in choices.items()}) for _ in logits]
-    draws = [0.0, 1 - 2**-53, *rng.random(298)]
+    draws = rng.random(300)
     kernels = KernelPicker()
     tokens = picked(kernels, logits, options, draws)
     plain = picked(sampling.Picker(), logits, options, draws)
     # The two round their weights differently, which can move a draw that is within a millionth of a token's edge.
-    assert sum(ours != theirs for ours, theirs in zip(tokens, plain, strict=True)) <= 2
+    assert sum(ours != theirs for ours, theirs in zip(tokens, plain, strict=True)) <= 1
     for row, token in enumerate(tokens):
         assert np.isneginf(logits[row]).all() if token is None else np.isfinite(logits[row, token])
         assert picked(kernels, logits[[row]], [options[row]], [draws[row]]) == [token]
+
+
+def test_the_lowest_and_the_highest_draw_hit_tokens_that_were_kept(picker):
+    logits = np.random.default_rng(0).normal(0, 3, (50, 1000)).astype(np.float32)
+    kept = np.sort(np.argsort(logits)[:, -5:])
+    options = [Options(temperature=1.0, top_k=5)] * 50
+    assert picked(picker, logits, options, [0.0] * 50) == kept[:, 0].tolist()
+    assert all(
+        token in own for token, own in zip(picked(picker, logits, options, [1 - 2**-53] * 50), kept, strict=True)
+    )
 
 
 @pytest.mark.parametrize(

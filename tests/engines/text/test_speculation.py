@@ -3,13 +3,16 @@
 import itertools
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from parley.engines.host import Host
 from parley.engines.text.builtin import speculation, step_size
 from parley.engines.text.builtin.lookup import MATCH_LENGTHS, Lookup
 from parley.engines.text.builtin.speculation import MAX_GUESSES, Speculator
+from parley.engines.text.loader import TextLoader
 from parley.engines.text.types import Chat, Guide, Options, TextRequest
 from parley.engines.types import Precision, SetupError, TextModelSpec
 from tests.support import tiny
@@ -127,6 +130,33 @@ def test_a_short_reply_does_not_wait_for_the_draft_to_read_a_long_prompt(model):
     rig, draft_batches = with_exact_draft(model)
     rig.solo(asking(5, prompt=[7] * 400))
     assert not draft_batches
+    rig.batcher._speculator._draft.cost = replace(COST, reading_seconds=0.08, row_seconds=0.02)
+    rig.solo(asking(None, prompt=[7] * 400, stop_tokens=((7,) * 20,), **LOOP))
+    assert not draft_batches
+    rig.solo(asking(None, prompt=[7] * 400, **LOOP))
+    assert draft_batches
+
+
+def test_lookup_takes_over_from_a_draft_that_is_as_good(model):
+    rig, draft_batches = with_exact_draft(model)
+    rig.batcher._speculator._lookup = True
+    rig.start("job", asking(400, **LOOP))
+    while len(rig.events["job"]) < 100:
+        rig.batcher.advance()
+    draft_batches.clear()
+    rig.drain()
+    assert not draft_batches
+
+
+def test_one_keys_guesses_hardly_slow_another_keys_reply(model):
+    rows = {}
+    for tenant in ("one", "other"):
+        rig = Rig(model, 40, 256, speculator=Speculator(COST, lookup=True))
+        rig.start("loops", replace(asking(200, n=3, **LOOP), tenant="one"))
+        rig.start("plain", replace(asking(20, temperature=100.0), tenant=tenant))
+        rig.drain()
+        rows[tenant] = max(map(sum, rig.model.batches[1:19]))
+    assert COST.seconds(4) < COST.seconds(rows["other"]) <= 1.1 * COST.seconds(4) < COST.seconds(rows["one"])
 
 
 def test_a_draft_guesses_as_far_as_its_own_context_goes(model):
@@ -139,7 +169,7 @@ def test_a_draft_that_fails_costs_no_request(model, caplog):
     rig, _ = with_exact_draft(model)
     rig.batcher._speculator._draft._model.forward = lambda chunks: 1 / 0
     assert rig.solo(asking(30)).tokens == Rig(model, 40, 256).solo(asking(30)).tokens
-    assert caplog.text.count("The draft model failed") == 1
+    assert caplog.text.count("Speculation failed") == 1
 
 
 @pytest.fixture
@@ -172,10 +202,16 @@ async def test_either_vocabulary_may_be_padded_further_than_the_other(load, tmp_
     small = tiny.save_decoder(tmp_path / "small", vocab_size=draft_size)
     options = {"max_tokens": 30, "ignore_eos": True}
     plain = await (await load(large, kernels=kernels, speculation={"lookup": False})).generate([299, 5], **options)
-    guessed = await (await load(large, kernels=kernels, speculation={"draft": str(small)})).generate(
+    guessed = await (await load(large, kernels=kernels, speculation={"draft": str(small), "lookup": False})).generate(
         [299, 5], **options
     )
     assert guessed.tokens == plain.tokens and guessed.usage.guessed_tokens
+
+
+def test_the_built_in_engine_refuses_to_guess_on_a_gpu(model):
+    spec = TextModelSpec(name="llm", source=str(model), engine="builtin", speculation={"lookup": True})
+    with pytest.raises(SetupError, match="on a GPU, `speculation` needs vLLM"):
+        TextLoader(spec, SimpleNamespace(device=torch.device("cuda"))).check_settings()
 
 
 async def test_a_draft_that_cannot_serve_stops_the_start(load, model):

@@ -57,6 +57,7 @@ class Architecture:
         is_gemma = text.model_type.startswith("gemma")
         self.norm_offset = float(is_gemma)  # which is added to each norm's weights
         self.embedding_scale = math.sqrt(self.width) if is_gemma else 1.0
+        # In transformers, the model that also sees leaves the cap out.
         self.logit_cap = self._cap("final_logit_softcapping") if text is config else 0.0
 
     def stack(self, arrays: Arrays) -> Layers:

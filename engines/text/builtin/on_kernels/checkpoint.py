@@ -17,6 +17,20 @@ MATRICES = {
     "gate_up": ("mlp.gate_up_proj", "mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
+_NORMS = {
+    "attention_norm": "input_layernorm",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
+    "mlp_norm": "post_attention_layernorm",
+}
+# Gemma 2 and 3 have a norm on each side of a sublayer, and use one of those names otherwise.
+_SANDWICH_NORMS = _NORMS | {
+    "after_attention_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "after_mlp_norm": "post_feedforward_layernorm",
+}
+NORMS = tuple(_SANDWICH_NORMS)
+_NO_NORM = np.empty(0, np.float32)
 _FIRST_NORM = "layers.0.input_layernorm.weight"
 _EMBEDDINGS = "embed_tokens.weight"
 
@@ -56,24 +70,17 @@ class Checkpoint:
         return self._norm("norm.weight")
 
     def matrix_type(self) -> torch.dtype:
-        """The type that holds every matrix as it is."""
-        first_layer = (name for name, shape in self._architecture.shapes.items() if len(shape) == 2 and ".0." in name)
-        types = {self._read(name).dtype for name in first_layer} | {self.head().dtype}
+        """The type that holds the matrices of every layer as they are."""
+        shapes = self._architecture.shapes
+        types = {self._read(name).dtype for name in shapes if name.startswith("layers.") and len(shapes[name]) == 2}
         return types.pop() if len(types) == 1 else torch.float32
 
     def layer(self, number: int) -> Layer:
         prefix = f"layers.{number}."
-        has_four_norms = f"{prefix}pre_feedforward_layernorm.weight" in self._architecture.shapes
-        norms = {
-            "attention_norm": "input_layernorm",
-            "query_norm": "self_attn.q_norm",
-            "key_norm": "self_attn.k_norm",
-            "after_attention_norm": "post_attention_layernorm" if has_four_norms else None,
-            "mlp_norm": "pre_feedforward_layernorm" if has_four_norms else "post_attention_layernorm",
-            "after_mlp_norm": "post_feedforward_layernorm",
-        }
+        is_sandwiched = f"{prefix}pre_feedforward_layernorm.weight" in self._architecture.shapes
+        norms = _SANDWICH_NORMS if is_sandwiched else _NORMS
         return Layer(
-            {name: self._norm(f"{prefix}{module}.weight") for name, module in norms.items()},
+            {name: self._norm(f"{prefix}{norms[name]}.weight") if name in norms else _NO_NORM for name in NORMS},
             {name: self._projection([prefix + module for module in modules]) for name, modules in MATRICES.items()},
         )
 
@@ -87,10 +94,12 @@ class Checkpoint:
 
     def _norm(self, name: str) -> np.ndarray:
         if name not in self._architecture.shapes:
-            return np.empty(0, np.float32)
+            return _NO_NORM
         return (self._read(name).float() + self._architecture.norm_offset).numpy()
 
     def _read(self, name: str) -> torch.Tensor:
+        if name.endswith(".bias") and not self._weights.has(self._prefix + name):
+            return torch.zeros(self._architecture.shapes[name])  # as in transformers. Converted models rely on it
         return self._checked(self._prefix + name, self._architecture.shapes[name])
 
     def _checked(self, name: str, shape: torch.Size) -> torch.Tensor:

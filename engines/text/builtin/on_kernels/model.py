@@ -11,6 +11,7 @@ from parley.engines.kernels.linear import product
 from parley.engines.kernels.packing import padded
 from parley.engines.kernels.rowwise import rms_norm, soft_cap
 from parley.engines.kernels.team import new_team
+from parley.engines.kernels.weight_cache import is_mapped
 from parley.engines.runtime.compute import Pass
 from parley.engines.text.builtin.groups import Chunk
 from parley.engines.text.builtin.on_kernels.architecture import Architecture
@@ -30,7 +31,7 @@ class KernelModel:
         self._architecture = architecture = Architecture(config)
         arrays = load_arrays(folder, architecture, precision)
         self._embeddings = arrays.pop("embeddings")
-        self.mapped_bytes = sum(array.nbytes for array in arrays.values() if isinstance(array.base, np.memmap))
+        self.mapped_bytes = sum(array.nbytes for array in arrays.values() if is_mapped(array))
         self._layers = architecture.stack(arrays)
         self._attention = architecture.attention(arrays, context_length)
         self._final_norm = arrays["final_norm"]

@@ -7,6 +7,8 @@ from parley.engines.kernels.team import new_team
 from parley.engines.runtime.compute import Pass
 from parley.engines.text import sampling
 
+SLICE_LOGITS = 4 << 20  # between pauses: some milliseconds
+
 
 class KernelPicker(sampling.Picker):
     """All rows at once, on all cores."""
@@ -21,13 +23,16 @@ class KernelPicker(sampling.Picker):
         return kernels.finite_rows(np.ascontiguousarray(logits)).tolist()
 
     def pick(self, logits: np.ndarray, queries: dict[int, sampling.TokenQuery]) -> Pass[list[int | None]]:
-        yield from ()  # it is too quick to need a pause
-        if not queries:
-            return []
+        logits = np.ascontiguousarray(logits)
         table = np.array([(row, *_rule(query)) for row, query in queries.items()], np.float64)
-        rules = kernels.Rules(*np.ascontiguousarray(table.T))
-        tokens = kernels.pick_tokens(new_team(), np.ascontiguousarray(logits), rules)
-        return [None if token == kernels.NO_TOKEN else token for token in tokens.tolist()]
+        slice_rows = max(1, SLICE_LOGITS // logits.shape[1])
+        tokens = []
+        for first in range(0, len(table), slice_rows):
+            if first:
+                yield None
+            rules = kernels.Rules(*np.ascontiguousarray(table[first : first + slice_rows].T))
+            tokens += kernels.pick_tokens(new_team(), logits, rules).tolist()
+        return [None if token == kernels.NO_TOKEN else token for token in tokens]
 
 
 def _rule(query: sampling.TokenQuery) -> tuple[float, int, float, float, float]:

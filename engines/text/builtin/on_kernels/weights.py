@@ -15,10 +15,9 @@ from parley.engines.kernels.weight_cache import Arrays, Piece
 from parley.engines.runtime import fingerprints, heap, model_files
 from parley.engines.text.builtin.on_kernels import balance
 from parley.engines.text.builtin.on_kernels.architecture import Architecture
-from parley.engines.text.builtin.on_kernels.checkpoint import MATRICES, Checkpoint, Layer, Projection
+from parley.engines.text.builtin.on_kernels.checkpoint import MATRICES, NORMS, Checkpoint, Layer, Projection
 from parley.engines.types import Precision
 
-NORMS = ("attention_norm", "query_norm", "key_norm", "after_attention_norm", "mlp_norm", "after_mlp_norm")
 ARRAYS = ("embeddings", *NORMS, *MATRICES, "final_norm", "head")
 MIN_CACHED_BYTES = 32 << 20  # a smaller checkpoint is packed in no time
 SLICE_ROWS = 16 * PANEL
@@ -63,6 +62,7 @@ def _pieces(folder: Path, architecture: Architecture, precision: Precision) -> I
 
     norm = checkpoint.final_norm()
     head = checkpoint.head()
+    form = format_of(precision, head.dtype)
     factors = None
     if calibration:
         factors = balance.factors(calibration.energy_after_norm(norm), balance.column_energy(head))
