@@ -18,14 +18,15 @@ from parley.engines.text.builtin.step_cost import StepCost
 logger = logging.getLogger("parley")
 
 MAX_GUESSES = 15  # for one reply in one step
-GOOD_CHANCE = 0.8  # where not even such a guess would pay, the batch is full
+MIN_RETURN = 1.5  # on the time that a guess takes: one that only breaks even still slows the other replies
+GOOD_CHANCE = 0.75  # where not even such a guess would pay, the batch is full
 MAX_SLOWDOWN = 1.1  # of a step that several keys share, since one key's guesses do nothing for another
 
 CATCH_UP_TOKENS = 128  # of prompts, that the draft reads in one step
 DRAFT_SAVING = 0.25  # the share of a reply's time that a draft is expected to save, before it has been tried
 MIN_EXPECTED_TOKENS = 16  # a reply is expected to go on for this many, or for as many as it has
 
-LEARNING_RATE = 0.1
+MIN_LEARNING_RATE = 0.1  # until it falls to this, a hit rate is the mean of all outcomes and of an even start
 RECOVERY_RATE = 0.001  # in each step, so that a draft that was given up is tried again
 HIT_RATE_MARGIN = 0.02  # from 0 and from 1
 
@@ -35,6 +36,7 @@ class Record:
     """How well one way of guessing has done on one reply lately."""
 
     hit_rate: float = 0.5
+    outcomes: int = 2  # the even start counts as these
     unscored: dict[int, int] = field(default_factory=dict)  # its last guesses by position, computed or not
 
     def chance(self, confidence: float) -> float:
@@ -56,7 +58,8 @@ class Record:
 
     def note(self, hit: bool) -> None:
         outcome = 1 - HIT_RATE_MARGIN if hit else HIT_RATE_MARGIN
-        self.hit_rate += LEARNING_RATE * (outcome - self.hit_rate)
+        self.outcomes += 1
+        self.hit_rate += max(MIN_LEARNING_RATE, 1 / self.outcomes) * (outcome - self.hit_rate)
 
 
 @dataclass(slots=True)
@@ -105,7 +108,7 @@ class _Budget:
         seconds = self.cost.seconds(self.rows)
         added_seconds = self.cost.seconds(self.rows + rows) - seconds + draft_seconds
         seconds += self.draft_seconds
-        is_faster = tokens * seconds > added_seconds * self.expected_tokens
+        is_faster = tokens * seconds > MIN_RETURN * added_seconds * self.expected_tokens
         return is_faster and self.rows + rows <= self.max_rows and seconds + added_seconds <= self.max_seconds
 
     def offer(self, candidate: Candidate, token: int, confidence: float, record: Record) -> bool:

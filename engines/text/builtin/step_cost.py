@@ -1,6 +1,5 @@
 """How long a model's step takes on this machine, by its number of rows."""
 
-import math
 import timeit
 from dataclasses import dataclass
 
@@ -10,17 +9,18 @@ from parley.engines.text.builtin.groups import Chunk, Group
 from parley.engines.text.builtin.model import Model
 
 TIMINGS = 3  # of which the shortest counts
+OVERLAP = 1.5  # the two times add up as a norm of this order: 1 would be their sum, and infinity the longer one
 
 
 @dataclass(frozen=True, slots=True)
 class StepCost:
-    """Reading the weights and multiplying by them overlap, so the first few rows are nearly free."""
+    """Reading the weights and multiplying by them overlap, so the first few rows are cheap."""
 
     reading_seconds: float
     row_seconds: float
 
     def seconds(self, rows: int) -> float:
-        return math.hypot(self.reading_seconds, rows * self.row_seconds)
+        return (self.reading_seconds**OVERLAP + (rows * self.row_seconds) ** OVERLAP) ** (1 / OVERLAP)
 
     @classmethod
     def measure(cls, model: Model, context_length: int) -> "StepCost":
@@ -28,7 +28,7 @@ class StepCost:
         many = max(2, min(BLOCK_TOKENS, context_length))
         one_row = _time(model, 1)
         many_rows = max(_time(model, many), 1.5 * one_row)  # so that noise never makes rows look free
-        row_seconds = math.sqrt((many_rows**2 - one_row**2) / (many**2 - 1))
+        row_seconds = ((many_rows**OVERLAP - one_row**OVERLAP) / (many**OVERLAP - 1)) ** (1 / OVERLAP)
         return cls(one_row, row_seconds)
 
 
