@@ -1,14 +1,14 @@
 """Requests of the kinds that an assistant gets. A language model wrote them for this benchmark."""
 
 CHATS = [
-    "I was charged twice for my March invoice. Write a short, polite email to the billing team about it.",
-    "What is the difference between a debit card and a credit card?",
-    "Write a Python function that returns the n most common words in a text.",
-    "Plan a two-day trip to Lisbon for a family with small children.",
-    "Explain to a ten-year-old why the sky is blue.",
-    "My internet drops every evening at about eight. What could be wrong, and what should I try first?",
-    "Tell me a short story about a lighthouse keeper who finds a message in a bottle.",
-    "A train leaves at 9:40 and travels 210 km at 84 km/h. When does it arrive? Show your steps.",
+    "My parcel says delivered, but it is not here. What should I do?",
+    "Why do we have leap years?",
+    "Write an SQL query that lists each customer with the total of their orders, largest first.",
+    "Suggest a vegetarian dinner for six that I can cook in under an hour.",
+    "I have a job interview at a bank tomorrow. How should I answer when they ask about my weaknesses?",
+    "Write a message to my landlord asking for the kitchen tap to be repaired.",
+    "Write a poem about the first snow in a city.",
+    "A jacket costs 80 euros after a discount of 20%. What was its price before? Explain.",
 ]
 
 _LETTER = (
