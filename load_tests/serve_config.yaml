@@ -25,6 +25,7 @@ applications:
           aliases: [ensemble, tensorrt_llm_bls]
           engine: auto
           quantization: none
+          speculation: {lookup: false}  # replies to random words repeat themselves, which would flatter it
           exclude_input_in_output: true
         asr:
           task: transcribe
