@@ -28,7 +28,8 @@ from parley.engines.types import Failure
 # The routes that start a job whatever they are sent. Without a model in the path, any of the task's may be meant.
 _TEXT = re.compile(r"/v2/models/(?P<model>.+?)(/versions/1)?/generate(_stream)?|/v1/(chat/)?completions")
 _SPEECH = re.compile(r"/v2/models/(?P<model>.+)/stream|/v1/listen")
-_MAY_RESUME = re.compile(rb"resume|options|%")  # in a query. A resume frees a place, and no lag keeps it out
+# In a query. A resume frees a place, and no lag keeps it or a recording out.
+_MAY_BE_EXEMPT = re.compile(rb"resume|recording|options|%")
 
 # A job is counted a few turns of the loop after it has passed, so a whole burst must not pass in one.
 ENTRIES_PER_TURN = 4
@@ -71,7 +72,7 @@ class Door:
 
     def _wish(self, scope: Scope) -> _Wish | None:
         live = scope["type"] == "websocket"
-        if live and not _MAY_RESUME.search(scope["query_string"]):
+        if live and not _MAY_BE_EXEMPT.search(scope["query_string"]):
             route = _SPEECH.fullmatch(route_path(scope))
         elif scope.get("method") == "POST":
             route = _TEXT.fullmatch(route_path(scope))

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from parley.app.api import health
 from parley.app.api.deepgram import errors as deepgram_errors
-from parley.app.api.deepgram import speak
+from parley.app.api.deepgram import recordings, speak
 from parley.app.api.deepgram import websocket as deepgram
 from parley.app.api.native import websocket as native
 from parley.app.api.openai import replies as openai_replies
@@ -97,6 +97,7 @@ class Front:
         self.http.include_router(realtime.routes(services, bodies, self._access.client_secrets))
         self.http.include_router(native.routes(settings, sockets))
         self.http.include_router(deepgram.routes(settings, sockets))
+        self.http.include_router(recordings.routes(settings, sequences, decoders))
         self.http.include_router(rest.routes(self._triton, bodies))
 
     async def listen(self) -> int:
@@ -197,6 +198,6 @@ def _error(scope: Scope, failure: Failure, status: int, headers: dict[str, str] 
 
 
 def _error_body(path: str, failure: Failure) -> dict[str, Any]:
-    if path == "/v1/speak":
+    if path in ("/v1/speak", "/v1/listen"):
         return deepgram_errors.error_body(failure)
     return openai_replies.error_body(failure) if path.startswith("/v1/") else generate.error_body(failure)

@@ -28,7 +28,7 @@ applications:
         asr:
           task: transcribe
           source: nvidia/parakeet-tdt-0.6b-v3
-          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1]
+          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1, gpt-4o-transcribe-diarize]
         tts:
           task: speak
           source: onnx-community/Kokoro-82M-v1.0-ONNX  # Apache-2.0, with its voices

@@ -29,5 +29,5 @@ applications:
         asr:
           task: transcribe
           source: facebook/wav2vec2-base-960h
-          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1]
+          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1, gpt-4o-transcribe-diarize]
           quantization: auto

@@ -19,4 +19,4 @@ applications:
         asr:
           task: transcribe
           source: openai/whisper-small
-          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1]
+          aliases: [kaldi_online, nova-3, nova-3-general, whisper-1, gpt-4o-transcribe-diarize]

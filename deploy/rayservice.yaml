@@ -62,7 +62,7 @@ spec:
             asr:
               task: transcribe
               source: nvidia/parakeet-tdt-0.6b-v3
-              aliases: [kaldi_online, nova-3, nova-3-general, whisper-1]
+              aliases: [kaldi_online, nova-3, nova-3-general, whisper-1, gpt-4o-transcribe-diarize]
             tts:
               task: speak
               source: rhasspy/piper-voices

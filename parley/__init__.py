@@ -3,10 +3,34 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Client", "ClientError", "Done", "Final", "Message", "Partial", "Reply", "Status", "Transcript", "Word"]
+__all__ = [
+    "Client",
+    "ClientError",
+    "Done",
+    "Final",
+    "Message",
+    "Partial",
+    "Reply",
+    "Segment",
+    "Status",
+    "Transcript",
+    "Word",
+]
 
 if TYPE_CHECKING:
-    from parley.client import Client, ClientError, Done, Final, Message, Partial, Reply, Status, Transcript, Word
+    from parley.client import (
+        Client,
+        ClientError,
+        Done,
+        Final,
+        Message,
+        Partial,
+        Reply,
+        Segment,
+        Status,
+        Transcript,
+        Word,
+    )
 else:
 
     def __getattr__(name: str) -> object:

@@ -21,7 +21,7 @@ def parser() -> argparse.ArgumentParser:
     for name, add_arguments, summary in (
         ("serve", _serve, "run the server on this machine"),
         ("generate", _generate, "continue a prompt, or answer it"),
-        ("transcribe", _transcribe, "print the words of audio files, or of a pipe"),
+        ("transcribe", _transcribe, "print the words of audio files, a folder or a pipe"),
         ("speak", _speak, "read a text aloud, into a file or a pipe"),
         ("status", _server, "show a server's workers and their load"),
         ("check", _check, "check a configuration without starting it"),
@@ -59,12 +59,22 @@ def _generate(command: argparse.ArgumentParser) -> None:
 
 def _transcribe(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("files", nargs="+", metavar="FILE", help="in any common format; - reads live audio from a pipe")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="in any common format, or a folder of them; - reads live audio from a pipe",
+    )
     add("--format", choices=["text", "json", "srt", "vtt", "ctm"], default="text", help="default: %(default)s")
     add("--output-dir", type=Path, metavar="FOLDER", help="write a file for each recording there")
     add("--live", action="store_true", help="send at the pace of speech, and show partials")
     add("--language", help="a code such as en; default: the model finds it")
     add("--hotwords", metavar="PHRASES", help="names and terms to listen for, with commas between them")
+    add("--speakers", action="store_true", help="hear each channel apart, and say who spoke")
+    add("--smart-format", action="store_true", default=None, help="write numbers, amounts and dates as people do")
+    add("--numerals", action="store_true", default=None, help="the same, and numbers under ten as digits too")
+    add("--redact", action="append", metavar="KINDS", help="leave out numbers, pci or ssn")
+    add("--jobs", type=_whole(64), metavar="N", help="a folder's files at once; default: 4")
     add("--model", help="default: the server's speech model")
     _server(command)
     add = command.add_argument_group("raw samples in a pipe").add_argument

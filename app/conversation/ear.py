@@ -68,7 +68,7 @@ class Ear:
     async def transcribe(self, audio: bytes) -> str:
         """A recording apart from the stream, in the same format."""
         assert self._listening
-        request = replace(self._listening.request, admitted=True, upload=True, tentative=False)
+        request = replace(self._listening.request, admitted=True, recording=True, upload=True, tentative=False)
         sequence = await self._sequences.open(replace(request, correlation_id=new_id("item")))
         try:
             sequence.feed(audio)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 import msgspec
@@ -61,6 +61,20 @@ class Relay(Response):
         except ParleyError as error:
             await unsent.put(_event(self._error_body(error.failure)))
         await unsent.put(b"")
+
+
+class ClosingRelay(Relay):
+    """Keeps what the request holds until the reply has ended."""
+
+    def __init__(
+        self, replies: AsyncGenerator[Any], events: bool, error_body: Callable[[Failure], Any], held: AsyncExitStack
+    ) -> None:
+        super().__init__(replies, events, error_body)
+        self._held = held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._held:
+            await super().__call__(scope, receive, send)
 
 
 async def chunked(parts: AsyncGenerator[bytes], headers: dict[str, str]) -> AsyncGenerator[Response]:

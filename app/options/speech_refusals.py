@@ -7,11 +7,12 @@ from typing import Any
 from parley.app.options.validation import refuse_near_misses, shown
 from parley.engines.types import Code, ParleyError
 
+ONE_CHANNEL = "telling speakers apart within one channel: give each speaker a channel"
 # As Deepgram, OpenAI and the servers that imitate them spell these.
 _FEATURES = {
-    r".*redact.*": "redaction",
-    r".*diari[sz].*|known_speaker_.*|speaker_labels|(min|max|num)_speakers": "telling speakers apart",
-    r"numerals|measurements|dictation|replace|paragraphs|utterances|utt_split": "this formatting",
+    r".*redact.*": "this option: `redact` takes numbers, pci and ssn",
+    r".*diari[sz].*|known_speaker_.*|speaker_labels|(min|max|num)_speakers": ONE_CHANNEL,
+    r"measurements|dictation|replace": "this formatting",
     r"search|detect_entities|summarize|sentiment|(detect_|custom_)?topics?|(custom_)?intents?": "analysing transcripts",
     r"detect_language": "this option: without `language`, the model finds the language itself",
     r"task|translate|to_language": "translation",
@@ -22,9 +23,9 @@ _OF_SOME_ROUTES = {
     *("multichannel", "channels", "sample_rate", "encoding", "resume", "endpointing", "endpointing_ms"),
     *("partials", "interim_results", "speech_events", "vad_events", "utterance_end_ms"),
     *("hotwords", "keyterm", "keyterms", "keywords", "language", "language_hint", "languages"),
-    *("punctuate", "smart_format", "profanity_filter"),
+    *("punctuate", "profanity_filter", "paragraphs", "utterances", "utt_split", "recording"),
 }
-_OFF = "", "false", "0", "no", "off", "none", "null"
+OFF = "", "false", "0", "no", "off", "none", "null"
 _USUAL = {"task": "transcribe", "alternatives": "1", "max_alternatives": "1", "channels": "1"}
 
 
@@ -57,5 +58,5 @@ def _feature_of(name: str) -> str | None:
 
 def _is_switched_on(name: str, value: Any) -> bool:
     if isinstance(value, str | int):
-        return str(value).lower() not in (*_OFF, _USUAL.get(name))
+        return str(value).lower() not in (*OFF, _USUAL.get(name))
     return bool(value)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parley.app.speech.sequences import Sequence, SequenceEvent, Sequences
 from parley.engines.runtime.concurrency import together
-from parley.engines.speech.types import Checkpoint, Done, Final, Hotwords, Saved, SpeechRequest
+from parley.engines.speech.types import Checkpoint, Done, Final, Hotwords, Saved, SpeechRequest, Wording
 from parley.engines.types import Failure
 
 Checkpoints = list[Checkpoint | None]  # by channel
@@ -17,6 +17,10 @@ Checkpoints = list[Checkpoint | None]  # by channel
 def offset_of(checkpoints: Checkpoints, sample_rate: int) -> int:
     """The sample to send from, so that every channel can go on from its checkpoint."""
     return min(checkpoint.offset(sample_rate) if checkpoint else 0 for checkpoint in checkpoints)
+
+
+def channel_id(request: SpeechRequest, channel: int) -> str:
+    return f"{request.correlation_id}\0{channel}" if channel else request.correlation_id
 
 
 class Channels:
@@ -41,7 +45,7 @@ class Channels:
             request = replace(request, channels=1)
         with ExitStack() as undo:
             for channel, checkpoint in enumerate(checkpoints):
-                name = f"{request.correlation_id}\0{channel}" if channel else request.correlation_id
+                name = channel_id(request, channel)
                 sequence = await sequences.hold(replace(request, correlation_id=name, resume=checkpoint), resuming)
                 undo.callback(sequence.close)
                 held.append(sequence)
@@ -54,6 +58,10 @@ class Channels:
     @property
     def lagging(self) -> bool:
         return any(sequence.lagging for sequence in self._sequences)
+
+    @property
+    def ended(self) -> bool:
+        return any(sequence.ended for sequence in self._sequences)
 
     @property
     def live(self) -> bool:
@@ -69,6 +77,11 @@ class Channels:
     def use_hotwords(self, hotwords: Hotwords) -> None:
         """Before the start."""
         self.request = replace(self.request, hotwords=hotwords)
+
+    def reword(self, wording: Wording) -> None:
+        self.request = replace(self.request, wording=wording)
+        for sequence in self._sequences:
+            sequence.reword(wording)
 
     def start(self) -> None:
         """The audio is in the format of `request`. Nothing can be fed before this or `start_decoded`."""

@@ -39,6 +39,7 @@ class DecoderThread:
         self._blocks: Generator[Block] | None = None
 
     def begin(self, blocks: Generator[Block]) -> None:
+        """In place of any before it."""
         self._blocks = blocks
 
     async def next(self) -> Block | None:

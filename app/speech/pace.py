@@ -44,8 +44,8 @@ class _Arrivals:
 
 class Pace:
     def __init__(self, request: SpeechRequest, metrics: Metrics) -> None:
-        self.live = not request.upload
-        self._upload = request.upload
+        self.live = not request.recording
+        self._recording = request.recording
         self._opened_at = time.monotonic()
         self._last_arrival = self._opened_at
         self._audio_seconds = request.offset / request.sample_rate
@@ -67,7 +67,7 @@ class Pace:
         earned = LIVE_PACE * (now - self._last_arrival)
         self._allowed_lead = min(self._allowed_lead + earned, CATCHING_UP_SECONDS) - seconds
         self._last_arrival = now
-        self.live = self._allowed_lead >= 0 and not self._upload
+        self.live = self._allowed_lead >= 0 and not self._recording
         self._arrivals.stamp(self._audio_seconds, since, now)
 
     def finalised(self, end: float) -> None:

@@ -1,6 +1,7 @@
 """The ingress's half of a speech sequence, whatever the protocol: its correlation ID, its buffer and its credit."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,7 @@ from parley.app.options.validation import shown
 from parley.app.settings import Settings
 from parley.app.speech.pace import Pace
 from parley.app.speech.ticks import MAX_SECONDS, MAX_SECONDS_WITH_SPEECH_EVENTS, Joiner, Ticks
+from parley.app.speech.wording.editor import Editor
 from parley.app.tasks.transcribe.buffer import AudioBuffer
 from parley.app.tasks.transcribe.disk import Disk
 from parley.app.tasks.transcribe.journal import SpeechJournal
@@ -34,6 +36,7 @@ from parley.engines.speech.types import (
     SpeechRequest,
     Started,
     Tentative,
+    Wording,
 )
 from parley.engines.types import Code, Failure, ParleyError, report
 
@@ -68,7 +71,8 @@ class Sequence:
         self._joiner: Joiner | None = None  # from the start on
         self._credited = 0  # the offset up to which credit has come, as `AudioBuffer.sent_cost` counts it
         self._early_flushes = 0  # that came before the start, and whose answers have not been received yet
-        self._next: SequenceEvent | None = None  # taken from the job, and not passed on yet
+        self._editor = Editor(self.request)
+        self._next: deque[SequenceEvent] = deque()  # taken from the job, and not passed on yet
         self._failure: Failure | None = None
         self._backlog_changed = asyncio.Event()
 
@@ -102,17 +106,21 @@ class Sequence:
             raise
 
     def start(self, request: SpeechRequest) -> None:
-        """Give the worker its request. Only the audio's format and the hotwords may differ from what was admitted."""
+        """Give the worker its request. Only the audio's format, hotwords and wording may differ from before."""
         if self._joiner or self.ended:
             return
         self._joiner = Joiner(self._ticks, request, self._pace, self._pass_on)
         self.request = request
+        self.reword(request.wording)
         self._buffer.start_at(request.offset * request.bytes_per_sample)
         self._credited = self._buffer.sent_cost
         journal = self._job.journal
         assert isinstance(journal, SpeechJournal)
         journal.open(request, self._buffer)
         self._job.send(request)
+
+    def reword(self, wording: Wording) -> None:
+        self._editor.wording = wording
 
     async def room(self) -> None:
         """Wait until there is no backlog, for a sender that can wait."""
@@ -160,11 +168,10 @@ class Sequence:
 
     async def receive(self) -> SequenceEvent:
         """Credit is taken up only here, so a client that stops reading stalls itself and nobody else."""
-        while self._next is None:
+        while not self._next:
             self._take(await self._job.receive())
         await self._confirm_id()  # while this process was frozen, the client may have resumed elsewhere
-        event = self._next
-        self._next = None
+        event = self._next.popleft()
         if isinstance(event, Final):
             self._pace.finalised(event.end)
         elif isinstance(event, Failure):
@@ -183,7 +190,7 @@ class Sequence:
         """Another connection gets its finals from here on, so not even those that are ready are passed on."""
         name = shown(self.request.correlation_id)
         failure = Failure(Code.DISPLACED, f"Another connection has resumed sequence {name}.")
-        self._next = failure
+        self._next = deque([failure])
         self.abort(failure)
 
     def close(self, cause: Failure | None = None) -> None:
@@ -207,9 +214,9 @@ class Sequence:
             return
         if self._early_flushes:  # their answers are ahead of all other events
             self._early_flushes -= 1
-        if self._next is None:
+        if not self._next:
             assert isinstance(event, SequenceEvent)
-            self._next = event
+            self._next += self._editor.edit(event)
 
     def _release_frames(self) -> None:
         if self._joiner:

@@ -1,8 +1,8 @@
-"""Finals as SubRip and WebVTT, for the server and for `parley transcribe`."""
+"""Turns as SubRip and WebVTT, for the server and for `parley transcribe`."""
 
 import html
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 CUE_SECONDS = 7
 CUE_CHARACTERS = 84  # two lines, as broadcasters have them
@@ -18,50 +18,82 @@ class Word(Protocol):
     def end(self) -> float: ...
 
 
-class Final(Protocol):
+class Turn(Protocol):
+    @property
+    def text(self) -> str: ...
     @property
     def words(self) -> Sequence[Word]: ...
+    @property
+    def speaker(self) -> str | None: ...
 
 
-def srt(finals: Iterable[Final]) -> str:
-    return "".join(srt_pieces(finals))
+class _Cue(NamedTuple):
+    start: float
+    end: float
+    text: str
+    speaker: str | None
 
 
-def vtt(finals: Iterable[Final]) -> str:
-    return "".join(vtt_pieces(finals))
+def srt(turns: Iterable[Turn]) -> str:
+    return "".join(srt_pieces(turns))
 
 
-def srt_pieces(finals: Iterable[Final]) -> Iterator[str]:
-    for number, words in enumerate(_cues(finals), 1):
-        yield f"{number}\n{_times(words, ',')}\n{_text(words).translate(_NO_TAGS)}\n\n"
+def vtt(turns: Iterable[Turn]) -> str:
+    return "".join(vtt_pieces(turns))
 
 
-def vtt_pieces(finals: Iterable[Final]) -> Iterator[str]:
+def srt_pieces(turns: Iterable[Turn]) -> Iterator[str]:
+    for number, cue in enumerate(_cues(turns), 1):
+        voice = f"Speaker {cue.speaker}: " if cue.speaker else ""
+        yield f"{number}\n{_times(cue, ',')}\n{voice}{cue.text.translate(_NO_TAGS)}\n\n"
+
+
+def vtt_pieces(turns: Iterable[Turn]) -> Iterator[str]:
     yield "WEBVTT\n\n"
-    for words in _cues(finals):
-        yield f"{_times(words, '.')}\n{html.escape(_text(words), quote=False)}\n\n"
+    for cue in _cues(turns):
+        voice = f"<v Speaker {cue.speaker}>" if cue.speaker else ""
+        yield f"{_times(cue, '.')}\n{voice}{html.escape(cue.text, quote=False)}\n\n"
 
 
-def _cues(finals: Iterable[Final]) -> Iterator[list[Word]]:
-    for final in finals:
-        cue: list[Word] = []
-        for word in final.words:
-            length = sum(len(each.word) + 1 for each in cue) + len(word.word)
-            if cue and (length > CUE_CHARACTERS or word.end - cue[0].start > CUE_SECONDS):
-                yield cue
-                cue = []
-            cue.append(word)
-        yield cue
+def _cues(turns: Iterable[Turn]) -> Iterator[_Cue]:
+    """In the order of their starts. A speaker's later cues wait, since another may speak before them."""
+    waiting: list[_Cue] = []
+    for turn in turns:
+        cues = list(_cut(turn))
+        if not turn.speaker:
+            yield from cues
+            continue
+        waiting = sorted(waiting + cues, key=lambda cue: cue.start)
+        while waiting and waiting[0].start <= cues[0].start:
+            yield waiting.pop(0)
+    yield from waiting
 
 
-def _text(words: list[Word]) -> str:
-    return " ".join(" ".join(word.word for word in words).split())
+def _cut(turn: Turn) -> Iterator[_Cue]:
+    """The text has the spacing, which some scripts do without, so the words are found in it."""
+    cue: _Cue | None = None
+    position = 0
+    for word in turn.words:
+        end = turn.text.find(word.word, position) + len(word.word)
+        spaced = turn.text[position:end]
+        position = end
+        if cue and len(cue.text + spaced) <= CUE_CHARACTERS and word.end - cue.start <= CUE_SECONDS:
+            cue = cue._replace(end=word.end, text=cue.text + spaced)
+            continue
+        if cue:
+            yield _on_one_line(cue)
+        cue = _Cue(word.start, word.end, word.word, turn.speaker)
+    if cue:
+        yield _on_one_line(cue)
 
 
-def _times(words: list[Word], point: str) -> str:
-    start = words[0].start
-    end = max(words[-1].end, start + 0.001)
-    return f"{_time(start, point)} --> {_time(end, point)}"
+def _on_one_line(cue: _Cue) -> _Cue:
+    return cue._replace(text=" ".join(cue.text.split()))
+
+
+def _times(cue: _Cue, point: str) -> str:
+    end = max(cue.end, cue.start + 0.001)
+    return f"{_time(cue.start, point)} --> {_time(end, point)}"
 
 
 def _time(seconds: float, point: str) -> str:

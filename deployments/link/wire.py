@@ -18,7 +18,7 @@ from parley.app.tasks import TASKS
 from parley.engines.types import Code, Failure
 
 # Raise it with any change to what travels on the link, the tasks' own types included. A new task needs no change.
-LINK_VERSION = 4
+LINK_VERSION = 5
 VERSION_HEADER = "Parley-Link-Version"  # both ends send it as the websocket opens. Parley's first release sends none
 
 HEARTBEAT_SECONDS = 0.5

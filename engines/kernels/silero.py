@@ -52,6 +52,8 @@ class Network(NamedTuple):
     gates: Layer  # from the features and the hidden state side by side
     output: np.ndarray
     output_bias: float
+    comfort_noise: np.ndarray  # in place of a dead frame
+    dead_below: float
 
 
 class Scratch(NamedTuple):
@@ -116,13 +118,23 @@ def _rectify(row: np.ndarray) -> None:
 
 
 @kernel()
-def _read_frame(batch: Batch, frame: int, inputs: np.ndarray, samples: np.ndarray) -> None:
+def _is_dead(samples: np.ndarray, below: float) -> bool:
+    i = 1
+    while i < len(samples) and abs(samples[i] - samples[0]) < below:
+        i += 1
+    return i == len(samples)
+
+
+@kernel()
+def _read_frame(network: Network, batch: Batch, frame: int, inputs: np.ndarray, samples: np.ndarray) -> None:
     number = batch.owners[frame]
     stream = batch.streams[number]
     data = batch.data[stream[DATA_START] : stream[DATA_END]]
     start = stream[POSITION] + (frame - batch.bounds[number]) * FRAME - CONTEXT
     length = np.int64(CONTEXT + FRAME)
     resample_chunk(batch.resampler, data, stream[ORIGIN], start, length, inputs, samples)
+    if _is_dead(samples[:length], network.dead_below):
+        copy(network.comfort_noise, samples)
     for i in range(CONTEXT + 1):
         samples[length + i] = samples[length - 2 - i]
 
@@ -174,7 +186,7 @@ def _find_features(network: Network, batch: Batch, first: int, scratch: Scratch,
     samples = scratch.samples[own]
     folded = scratch.folded[own]
     for row in range(count):
-        _read_frame(batch, first + row, scratch.inputs[own], samples)
+        _read_frame(network, batch, first + row, scratch.inputs[own], samples)
         for step in range(STEPS):
             _fold(samples[step * HOP :], network.window, folded, row * STEPS + step)
     x = scratch.layers[own, 0]

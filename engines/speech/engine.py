@@ -5,13 +5,14 @@ Live audio is read as it comes, between the layers of any pass. The recogniser h
 1. live: the finals of callers who are waiting
 2. early: finals that are begun during a pause, before it is long enough to end the segment, and guesses at them
 3. partials
-4. bulk: the finals of uploads, whose audio is read only as fast as it is recognised
+4. bulk: the finals of recordings, whose audio is read only as fast as it is recognised
 """
 
 import functools
 import time
 from collections import deque
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -20,9 +21,11 @@ from parley.engines.runtime.compute import ComputeThread, Pass, Urgency, isolati
 from parley.engines.runtime.lag import Lag
 from parley.engines.speech.lanes import MAX_PASSES, Batch, Lane, pop_first
 from parley.engines.speech.recogniser import Hints, Hypothesis, Recogniser
+from parley.engines.speech.streaming.clips import Clip, by_window
 from parley.engines.speech.streaming.detector import FRAME, NOTHING_SCORED, Frontend
-from parley.engines.speech.streaming.stream import Clip, Stream
-from parley.engines.speech.types import RATE, Done, SpeechInput, SpeechRequest
+from parley.engines.speech.streaming.partials import Cadence
+from parley.engines.speech.streaming.stream import Stream
+from parley.engines.speech.types import Done, SpeechInput, SpeechRequest
 from parley.engines.types import Failure, Load, report
 
 FRAMES_PER_READ = 2048  # of the detector's: a slice's worth
@@ -52,6 +55,7 @@ class SpeechEngine:
         self._partials = Lane(Urgency.DEADLINE, self._partials_turn, max_passes=1)
         self._bulk = Lane(Urgency.PATIENT, self._bulk_turn)
         self._lanes = self._live, self._early, self._partials, self._bulk
+        self._cadence = Cadence()
         self._finals_first_until = 0.0
         self._live_until = 0.0
         self._reading_lag = Lag()
@@ -104,6 +108,7 @@ class SpeechEngine:
             lane.advance()
         else:
             began = time.monotonic()
+            self._cadence.adjust(self._compute.busy_seconds, began)
             self._read(self._unread)
             ended = time.monotonic()
             has_more = self._unread or self._inbox
@@ -151,8 +156,7 @@ class SpeechEngine:
 
     def _deliver(self, job: str, message: SpeechRequest | SpeechInput | None, now: float) -> None:
         if isinstance(message, SpeechRequest):
-            context = int(self._recogniser.context_seconds * RATE)
-            self._streams[job] = Stream(job, message, self._recogniser.detects_language, context)
+            self._streams[job] = Stream(job, message, self._recogniser)
             return
         stream = self._streams.get(job)
         if stream is None:
@@ -183,7 +187,7 @@ class SpeechEngine:
             self._early.clips.append(stream.begin_early_final())
         elif self._has_time_to_guess and (guess := stream.begin_guess()):
             self._early.clips.append(guess)
-        elif stream.wants_partial:
+        elif stream.wants_partial(self._cadence.interval):
             self._partials.streams[stream] = None
 
     def _live_turn(self, batch: Batch) -> Pass[None]:
@@ -207,7 +211,7 @@ class SpeechEngine:
         while lane.streams and room > 0:
             stream = pop_first(lane.streams)
             try:
-                if stream.wants_partial:
+                if stream.wants_partial(self._cadence.interval):
                     windows.append(stream.partial_window())
                     room -= windows[-1].seconds
             except Exception as error:
@@ -273,23 +277,24 @@ class SpeechEngine:
             except Exception as error:
                 self._fail(clip.stream, error)
 
-        def compute(part: list[Clip]) -> Pass[list[Hypothesis]]:
+        def compute(windows: list[list[Clip]]) -> Pass[list[Hypothesis]]:
+            part = list(chain(*windows))
             samples = yield from self._resample(part)
             hints = [replace(clip.hints or Hints(), deliver=functools.partial(deliver, clip)) for clip in part]
             return (yield from self._recogniser.transcribe(samples, hints))
 
-        def succeeded(part: list[Clip], results: list[Hypothesis]) -> None:
-            for clip, hypothesis in zip(part, results, strict=True):
+        def succeeded(windows: list[list[Clip]], results: list[Hypothesis]) -> None:
+            for clip, hypothesis in zip(chain(*windows), results, strict=True):
                 deliver(clip, hypothesis)
 
-        def failed(clip: Clip, error: Exception) -> None:
-            if clip.hypothesis is None:
-                self._fail(clip.stream, error)
+        def failed(window: list[Clip], error: Exception) -> None:
+            if any(clip.hypothesis is None for clip in window):
+                self._fail(window[0].stream, error)
 
         batch += [clip for clip in clips if clip.wanted]
         if not batch:
             return
-        for pending in isolating(batch, compute, succeeded, failed):
+        for pending in isolating(by_window(batch), compute, succeeded, failed):
             yield pending
             if not any(clip.awaited for clip in batch):
                 break

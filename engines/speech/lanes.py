@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from parley.engines.runtime.compute import Pass, Pending, Urgency
-from parley.engines.speech.streaming.stream import Clip, Stream
+from parley.engines.speech.streaming.clips import Clip
+from parley.engines.speech.streaming.stream import Stream
 
 MAX_PASSES = 2  # of a lane at once
 MAX_WAIT_SECONDS = 5  # for the device. Then a pass goes on and blocks, so that a hung GPU stops the heartbeat
@@ -73,7 +74,7 @@ class Lane:
 
     def next_clips(self, seconds: float) -> list[Clip]:
         clips = []
-        while self.clips and seconds > 0:
+        while self.clips and (seconds > 0 or self.clips[0].joined):
             clips.append(self.clips.popleft())
             seconds -= clips[-1].seconds
         return clips

@@ -16,6 +16,7 @@ from parley.engines.runtime.weights import Weights
 from parley.engines.speech.engine import SpeechEngine
 from parley.engines.speech.models import mel
 from parley.engines.speech.models.cut_speech import CutSpeech
+from parley.engines.speech.models.joined_speech import JoinedSpeech
 from parley.engines.speech.models.short_turns import ShortTurns
 from parley.engines.speech.models.torch_recognisers import Parakeet, Wav2Vec2
 from parley.engines.speech.models.whisper import FRAME as WHISPER_FRAME
@@ -50,7 +51,7 @@ def load_speech_engine(
 
 
 def with_remedies(parakeet: Recogniser) -> Recogniser:
-    return ShortTurns(CutSpeech(parakeet))
+    return JoinedSpeech(ShortTurns(CutSpeech(parakeet)))
 
 
 def capture_graphs(recogniser: Parakeet, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """What a recogniser is, and how its tokens become words."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -19,11 +20,16 @@ from parley.engines.speech.decoding.hotwords import ClipScorer, Spotter, names_i
 from parley.engines.speech.decoding.languages import Alphabet
 from parley.engines.speech.decoding.loops import without_loops
 from parley.engines.speech.decoding.paths import AlternativePath, Decoded, Emission
+from parley.engines.speech.decoding.unspaced import word_starts
 from parley.engines.speech.types import RATE, Alternative, Hotwords, Span, Word
 
 # How much audio shares a pass. A CPU is at its full rate by then, and a longer pass would only delay its first results.
 PASS_SECONDS = {"cpu": 12.0, "cuda": 300.0}
 MAX_WORD_ALTERNATIVES = 6
+
+
+def _ignore(_hypothesis: "Hypothesis") -> None:
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +38,30 @@ class Hints:
 
     language: str | None = None  # asked for, or else the last that the stream spoke
     strict: bool = False  # the language was asked for, so the words keep to its script
+    script: str | None = None  # that the words keep to, whatever the language
     hotwords: Hotwords = ()
     prompt: str = ""
     alternatives: bool = False  # words come with their alternatives
     final: bool = True  # False for the window of a partial
     lead: int = 0  # samples at the clip's start that are only context
+    joined: bool = False  # it shares a window with the clip before it
     narrowband: bool = False  # it was sent at the telephone's rate. Other clips may be narrowband too
     # What the detector made of a segment.
     voiced: tuple[Span, ...] = ()  # from the clip's start
     cut_start: bool = False  # it begins in running speech
     cut_end: bool = False  # it ends in running speech
     # For the clip's result, if the rest of the pass will take longer. Only the outermost recogniser may call it.
-    deliver: Callable[["Hypothesis"], None] = field(default=lambda hypothesis: None, compare=False)
+    deliver: Callable[["Hypothesis"], None] = field(default=_ignore, compare=False)
 
     def moved(self, samples: int) -> "Hints":
         """For the same speech, this much later in its clip."""
         if not (samples and self.voiced):
             return self
         return replace(self, voiced=tuple((start + samples, end + samples) for start, end in self.voiced))
+
+    def undelivered(self) -> "Hints":
+        """For a result that is not the clip's last, and so must not be delivered."""
+        return replace(self, deliver=_ignore)
 
 
 class Hypothesis(NamedTuple):
@@ -70,15 +82,48 @@ class Recogniser(Protocol):
     path: str  # what it runs on, as the status reports it
     pass_seconds: float  # how much audio to give it in one call
     context_seconds: float  # how much of the audio before a segment it wants
+    window_seconds: float  # how much of a recording's speech it hears as one
     languages: frozenset[str]
     detects_language: bool  # it reports the language, and should be given that with a stream's next clip
 
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Hypothesis]]:
-        """Each clip is samples at 16 kHz. Clips never affect each other."""
+        """Each clip is samples at 16 kHz. Clips never affect each other, unless they are `joined`."""
+
+
+class Wrapper:
+    """The base of a recogniser that improves on another."""
+
+    context_seconds = 0.0
+    window_seconds = 0.0
+
+    def __init__(self, recogniser: Recogniser) -> None:
+        self.plain = recogniser
+        self.path = recogniser.path
+        self.pass_seconds = recogniser.pass_seconds
+        self.languages = recogniser.languages
+        self.detects_language = recogniser.detects_language
 
 
 def confidence(words: list[Word]) -> float:
     return fmean(word.confidence for word in words) if words else 0.0
+
+
+def within(words: list[Word], first: float, last: float) -> list[Word]:
+    """With their times clamped to this range."""
+
+    def clamped(time: float) -> float:
+        return min(max(time, first), last)
+
+    return [word.timed(clamped(word.start), clamped(word.end)) for word in words]
+
+
+def first_words(words: list[Word], count: int) -> list[Word]:
+    """The first `count` words, without the alternatives that reach past them."""
+    kept = []
+    for number, word in enumerate(words[:count]):
+        alternatives = tuple(alternative for alternative in word.alternatives if number + alternative.replaces <= count)
+        kept.append(replace(word, alternatives=alternatives))
+    return kept
 
 
 def with_alternatives(hints: Sequence[Hints]) -> set[int]:
@@ -123,9 +168,8 @@ class Speller:
         return Spotter(self._pieces)
 
     def biases(self, hints: Sequence[Hints]) -> np.ndarray:
-        """[clip, token], to add to logits. They keep each clip to the script of the language that it asked for."""
-        languages = [clip_hints.language if clip_hints.strict else None for clip_hints in hints]
-        return np.stack([self.alphabet.bias(language) for language in languages])
+        """[clip, token], to add to logits. They keep each clip to its script, or to its language's."""
+        return np.stack([self.alphabet.bias(each.language if each.strict else None, each.script) for each in hints])
 
     def finish(
         self,
@@ -157,27 +201,33 @@ class Speller:
                 groups.append([])
             if piece.strip():
                 groups[-1].append(emission)
-        groups = [group for group in groups if group]
+        spaced = [group for group in groups if group]
+        groups = []
+        attached: list[bool] = []
+        for group in spaced:
+            starts = word_starts([self._pieces[emission.token] for emission in group])
+            groups += [group[start:end] for start, end in itertools.pairwise([*starts, len(group)])]
+            attached += map(bool, starts)
 
         # No word lasts past the start of the next, or past the clip's end.
         limits = [group[0].frame * self._frame_seconds for group in groups[1:]]
         limits.append(samples / RATE)
-        words = [self._word(group, limit) for group, limit in zip(groups, limits, strict=False)]
-        if words and decoded.alternatives:
+        words = list(map(self._word, groups, limits, attached))
+        if words and decoded.alternatives and not any(attached):  # alternatives are split at spaces
             words = self._with_alternatives(words, decoded.alternatives)
         return without_loops(words, self._frame_seconds) if may_loop else words
 
     def _bytes(self, tokens: list[int]) -> bytes:
         return b"".join(self._pieces[token] for token in tokens)
 
-    def _word(self, group: list[Emission], limit: float) -> Word:
+    def _word(self, group: list[Emission], limit: float, attached: bool) -> Word:
         text = self._bytes(_tokens(group)).decode(errors="ignore").strip()
         # Punctuation is written some time after its word, and is no evidence about it.
         spoken = [emission for emission in group if self._pieces[emission.token].strip(b" .,?!:;")] or group
         start = group[0].frame * self._frame_seconds
         end = (spoken[-1].frame + max(spoken[-1].frames, 1)) * self._frame_seconds
         confidence = math.exp(sum(emission.logprob for emission in spoken) / len(spoken))
-        return Word(text, min(start, limit), min(end, limit), round(confidence, 4))
+        return Word(text, min(start, limit), min(end, limit), round(confidence, 4), attached=attached)
 
     def _with_alternatives(self, words: list[Word], paths: Sequence[AlternativePath]) -> list[Word]:
         """Attaches each path to the first word at which it differs from the best."""

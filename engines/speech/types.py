@@ -13,6 +13,7 @@ MAX_CLIP = 20_480 * RATE // 1000  # that Parakeet is given: a segment and its pa
 Span = tuple[int, int]  # samples
 Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
 EndedBy = Literal["pause", "length", "flush", "end"]
+Secret = Literal["numbers", "pci", "ssn"]
 Hotwords = tuple[tuple[str, float], ...]  # each with its strength
 SAMPLE_BYTES: dict[Encoding, int] = {"pcm_s16le": 2, "pcm_f32le": 4, "mulaw": 1, "alaw": 1}
 LOUDEST = 16.0  # float samples may overshoot 1, but this far they are in another scale
@@ -33,6 +34,8 @@ class Checkpoint:
 
     segment: int = 0  # the number of the next final
     language: str | None = None
+    script: str | None = None  # that the stream has been speaking
+    skip: int = 0  # segments from here on that have had their results
     origin: int
     detector: bytes  # float32, like `scores`
     # The segmenter's.
@@ -61,6 +64,15 @@ class Onset:
         return self.frames * Checkpoint.FRAME / RATE
 
 
+@dataclass(frozen=True, slots=True)
+class Wording:
+    """What the ingress does to the words before a client sees them."""
+
+    numerals: bool = False
+    smart_format: bool = False
+    redact: tuple[Secret, ...] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SpeechRequest:
     model: str
@@ -73,6 +85,7 @@ class SpeechRequest:
     language: str | None = None
     hotwords: Hotwords = ()
     prompt: str = ""
+    wording: Wording = Wording()
     speech_events: bool = False  # send `Started`
     onset: Onset = Onset()
     tentative: bool = False  # send `Tentative`
@@ -80,7 +93,8 @@ class SpeechRequest:
     acknowledge: bool = False  # send `Reached`
     resume: Checkpoint | None = None
     catch_up: int | None = None  # send `CaughtUp` once this many bytes from the stream's start are dealt with
-    upload: bool = False  # nobody is waiting for any one word of it
+    recording: bool = False  # nobody is waiting for any one word of it, so its segments are heard in windows
+    upload: bool = False  # a recording that is on the server, whole
     may_queue: bool = False  # its connection resumes, or all of its audio has come
     admitted: bool = False  # it belongs to a conversation that has got in already
     tenant: str = ""  # whose correlation ID it is
@@ -88,7 +102,7 @@ class SpeechRequest:
     @property
     def is_new_caller(self) -> bool:
         """If so, it is refused while live callers lag."""
-        return not (self.upload or self.may_queue or self.admitted or self.resume)
+        return not (self.recording or self.may_queue or self.admitted or self.resume)
 
     @property
     def offset(self) -> int:
@@ -138,14 +152,19 @@ class Word:
     end: float
     confidence: float
     alternatives: tuple[Alternative, ...] = ()
+    attached: bool = False  # no space comes before it, as in Chinese
 
     def timed(self, start: float, end: float) -> "Word":
-        return Word(self.word, start, end, self.confidence, self.alternatives)
+        return Word(self.word, start, end, self.confidence, self.alternatives, self.attached)
 
     @property
     def bare(self) -> str:
         """Without case and punctuation, for comparing two hypotheses."""
         return self.word.casefold().strip(".,?!:;")
+
+
+def text_of(words: list[Word]) -> str:
+    return "".join(word.word if word.attached else f" {word.word}" for word in words).removeprefix(" ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +190,7 @@ class Partial:
 
     @property
     def text(self) -> str:
-        return " ".join(word.word for word in self.words)
+        return text_of(self.words)
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,7 +211,7 @@ class Final:
 
     @property
     def text(self) -> str:
-        return " ".join(word.word for word in self.words)
+        return text_of(self.words)
 
     @property
     def start(self) -> float:

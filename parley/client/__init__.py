@@ -2,6 +2,18 @@
 
 from parley.client.client import Client
 from parley.client.errors import ClientError
-from parley.client.types import Done, Final, Message, Partial, Reply, Status, Transcript, Word
+from parley.client.types import Done, Final, Message, Partial, Reply, Segment, Status, Transcript, Word
 
-__all__ = ["Client", "ClientError", "Done", "Final", "Message", "Partial", "Reply", "Status", "Transcript", "Word"]
+__all__ = [
+    "Client",
+    "ClientError",
+    "Done",
+    "Final",
+    "Message",
+    "Partial",
+    "Reply",
+    "Segment",
+    "Status",
+    "Transcript",
+    "Word",
+]

@@ -23,6 +23,7 @@ from parley.client.types import (
     Message,
     Partial,
     Reply,
+    Segment,
     Status,
     Task,
     Transcript,
@@ -101,8 +102,11 @@ class Client:
                 data=form | {"timestamp_granularities": "word"} | options,
                 files={"file": ("audio", file)},
             )
-        words = [Word(each["word"], each["start"], each["end"]) for each in reply["words"]]
-        return Transcript(reply["text"], reply["duration"], words)
+        words = [Word(each["word"], each["start"], each["end"], None, each.get("speaker")) for each in reply["words"]]
+        segments = [
+            Segment(each["text"], each["start"], each["end"], each.get("speaker")) for each in reply["segments"]
+        ]
+        return Transcript(reply["text"], reply["duration"], words, segments)
 
     def live(
         self,
@@ -121,8 +125,6 @@ class Client:
         if encoding not in SAMPLE_BYTES or min(sample_rate, channels, buffer_mb) <= 0:
             problem = f"encoding is one of {', '.join(SAMPLE_BYTES)}; sample_rate, channels and buffer_mb are above 0."
             raise ClientError("invalid_request", problem)
-        if options.get("multichannel"):
-            raise ClientError("unsupported", "The client mixes channels down: open a stream for each one.")
         buffer = ReplayBuffer(channels * SAMPLE_BYTES[encoding], sample_rate, int(buffer_mb * 2**20))
         query = options | {"sample_rate": sample_rate, "encoding": encoding, "channels": channels}
         stream = LiveStream(self.address, model or self.model("transcribe"), query, buffer, retries)

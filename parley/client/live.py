@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 import threading
 import time
 import uuid
@@ -135,8 +136,9 @@ class LiveStream:
     def _read(self, message: dict[str, Any]) -> Partial | Final | None:
         if message["type"] == "error":
             raise ClientError(message["code"], message["message"])
+        speaker = string.ascii_uppercase[message.get("channel", 0)] if self._query.get("multichannel") else None
         if message["type"] == "partial":
-            return Partial(message["segment"], message["text"])
+            return Partial(message["segment"], message["text"], speaker)
         if message["type"] != "final":
             return None
         self._checkpoint = message["checkpoint"]
@@ -145,7 +147,7 @@ class LiveStream:
         self._buffer.in_container = message.get("container", False)
         self._buffer.release(self._offset)
         words = [Word(each["word"], each["start"], each["end"], each["confidence"]) for each in message["words"]]
-        return Final(message["segment"], message["text"], message["start"], message["end"], words)
+        return Final(message["segment"], message["text"], message["start"], message["end"], words, speaker)
 
 
 def _as_in_a_url(value: object) -> object:

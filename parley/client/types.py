@@ -1,6 +1,6 @@
 """What the client takes and gives. Times are seconds from the start of the audio."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 Task = Literal["generate", "transcribe", "speak"]
@@ -30,6 +30,15 @@ class Word:
     start: float
     end: float
     confidence: float | None = None  # only a live stream has it
+    speaker: str | None = None  # only a transcript's words have it
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    text: str
+    start: float
+    end: float
+    speaker: str | None = None  # A, B, …, where the channels are heard apart
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +46,7 @@ class Transcript:
     text: str
     duration: float
     words: list[Word]
+    segments: list[Segment] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +55,7 @@ class Partial:
 
     segment: int
     text: str
+    speaker: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +65,7 @@ class Final:
     start: float
     end: float
     words: list[Word]
+    speaker: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import IO
 
-from parley.app.speech import containers
+from parley.app.speech import containers, speakers
 from parley.client.types import Encoding
 from parley.commands import CommandError
 
@@ -28,7 +29,8 @@ class Audio:
 
 
 @contextmanager
-def of_file(path: Path, paced: bool, language: str | None = None) -> Iterator[Audio]:
+def of_file(path: Path, paced: bool, language: str | None = None, apart: bool = False) -> Iterator[Audio]:
+    """With `apart`, it has a channel for each speaker."""
     with path.open("rb") as file:
         if not file.seekable():
             raise CommandError(f"{path} is a pipe: send it to standard input, and give - as the file.")
@@ -37,14 +39,14 @@ def of_file(path: Path, paced: bool, language: str | None = None) -> Iterator[Au
         def measured() -> Iterator[bytes]:
             seconds = 0.0
             for chunk in chunks:
-                seconds += len(chunk) / FLOAT_BYTES / audio.sample_rate
+                seconds += len(chunk) / FLOAT_BYTES / audio.channels / audio.sample_rate
                 audio.seconds = seconds * size / max(1, file.tell())
                 yield chunk
             audio.seconds = seconds
 
-        audio = _decoded(containers.of_file(file, language, mono=True))
+        audio = _decoded(_speakers(file, language) if apart else containers.of_file(file, language, mono=True))
         chunks = audio.chunks
-        audio.chunks = _paced(measured(), audio.sample_rate) if paced else measured()
+        audio.chunks = _paced(measured(), audio.sample_rate * audio.channels) if paced else measured()
         yield audio
 
 
@@ -78,19 +80,30 @@ def _until_interrupted() -> Callable[[int], bytes]:
     return read
 
 
+def _speakers(file: IO[bytes], language: str | None) -> Iterator[containers.Block]:
+    """It reads the file twice, since copies of one signal are known only at its end."""
+    likeness = None
+    for block in containers.of_file(file, language):
+        if not likeness:
+            speakers.check_channels(block.channels, "--speakers", needs_several=True)
+            likeness = speakers.Likeness(block.channels)
+        likeness.add(block)
+    return speakers.apart(containers.of_file(file, language), likeness.speakers() if likeness else [])
+
+
 def _decoded(blocks: Iterator[containers.Block]) -> Audio:
     first = next(blocks, None)
     if first is None:
         return Audio(iter(()), 16000)
-    return Audio((block.samples.tobytes() for block in chain([first], blocks)), first.rate)
+    return Audio((block.samples.tobytes() for block in chain([first], blocks)), first.rate, channels=first.channels)
 
 
-def _paced(chunks: Iterator[bytes], sample_rate: int) -> Iterator[bytes]:
+def _paced(chunks: Iterator[bytes], samples_per_second: int) -> Iterator[bytes]:
     due = time.monotonic()
-    size = FLOAT_BYTES * round(PACED_SECONDS * sample_rate)
+    size = FLOAT_BYTES * round(PACED_SECONDS * samples_per_second)
     for chunk in chunks:
         for start in range(0, len(chunk), size):
             frame = chunk[start : start + size]
-            due += len(frame) / FLOAT_BYTES / sample_rate
+            due += len(frame) / FLOAT_BYTES / samples_per_second
             time.sleep(max(0, due - time.monotonic()))
             yield frame

@@ -1,21 +1,22 @@
-"""The options of Deepgram's live protocol, from the URL and from `Configure` messages."""
+"""The options of Deepgram's `/v1/listen`, from the URL and from `Configure` messages."""
 
 import math
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
 from starlette.datastructures import QueryParams
 
 from parley.app.options.speech import MAX_STRENGTH, Channel, Language, Phrases, Rate, SpeechOptions, one_language
-from parley.app.options.speech_refusals import refuse_ignored, unsupported
+from parley.app.options.speech_refusals import OFF, ONE_CHANNEL, refuse_ignored, unsupported
 from parley.app.options.validation import parse
 from parley.app.settings import Settings
+from parley.engines.speech.types import Encoding, Wording
 
-RAW = {"linear16": "pcm_s16le", "linear32": "pcm_f32le", "mulaw": "mulaw", "alaw": "alaw"}
+RAW: dict[str, Encoding] = {"linear16": "pcm_s16le", "linear32": "pcm_f32le", "mulaw": "mulaw", "alaw": "alaw"}
 # They ask for what Parley does anyway, label a bill, or choose among Deepgram's own models.
 _WITHOUT_EFFECT = {"no_delay", "mip_opt_out", "callback_method", "tag", "version", "tier"}
-_FEATURES = {"punctuate", "smart_format", "profanity_filter", "filler_words"}  # that `Configure` can switch
+_FEATURES = {"punctuate", "smart_format", "numerals", "profanity_filter", "filler_words"}  # that `Configure` can switch
 MAX_FEATURES = 64
 
 
@@ -35,39 +36,89 @@ class Query(SpeechOptions):
     sample_rate: Rate | None = None
     channels: Channel = 1
     multichannel: bool = False
-    interim_results: bool = False
-    vad_events: bool = False
-    endpointing: Annotated[int, Field(ge=0)] = 500
-    utterance_end_ms: Annotated[int, Field(ge=0, le=60000)] | None = None
+    diarize: bool = False
     punctuate: bool = False
-    smart_format: bool = False
     profanity_filter: bool = False
     filler_words: bool = True
     language_hint: list[Language] = Field([])
     extra: list[str] = Field([])
-    # These follow from `endpointing` and `keywords`.
-    endpoints: bool = True  # without them finals still come at pauses, and end no turn
-    boosts: dict[str, float] = Field({})
+    boosts: dict[str, float] = Field({})  # from `keywords`
 
     @classmethod
-    def read(cls, asked: QueryParams, settings: Settings) -> "Query":
-        known = {*cls.model_fields, "keyterm", "keywords", *_WITHOUT_EFFECT} - {"endpoints", "boosts"}
+    def read(cls, asked: QueryParams, settings: Settings) -> Self:
+        known = {*cls.model_fields, "keyterm", "keywords", "diarize_model", *_WITHOUT_EFFECT} - {"endpoints", "boosts"}
         refuse_ignored(asked.multi_items(), known)
+        query = parse(cls, cls._given(asked, settings))
+        query.language = one_language(query.language, query.language_hint, "language_hint")
+        return query
+
+    @classmethod
+    def _given(cls, asked: QueryParams, settings: Settings) -> dict[str, Any]:
         given: dict[str, Any] = {key: value for key, value in asked.items() if value}
         given.setdefault("model", next(iter(settings.names("transcribe")), "nova-3"))
-        endpointing = given.get("endpointing", "").lower()
-        given["endpoints"] = endpointing != "false"
-        if endpointing in ("true", "false"):
-            given["endpointing"] = 0 if given["endpoints"] else cls.model_fields["endpointing"].default
+        if given.get("diarize_model", "").lower() not in OFF:  # any of Deepgram's own
+            given.setdefault("diarize", True)
         given["boosts"] = _boosts(asked.getlist("keywords"))
         given["hotwords"] = [*asked.getlist("keyterm"), *given["boosts"], *asked.getlist("hotwords")]
         given["language_hint"] = [hint for hints in asked.getlist("language_hint") for hint in hints.split(",")]
         given["extra"] = list(filter(None, asked.getlist("extra")))
-        query = parse(cls, given)
-        query.language = one_language(query.language, query.language_hint, "language_hint")
-        return query
+        given["redact"] = asked.getlist("redact")
+        return given
 
-    def configured(self, message: dict[str, Any]) -> "Query":
+    @property
+    def is_punctuated(self) -> bool:
+        return bool(self.punctuate or self.smart_format)
+
+    def check_language(self, language: str | None) -> None:
+        if self.profanity_filter and language not in (None, "en"):
+            raise unsupported("profanity_filter", "this in any language but English")
+
+    def wording(self, model: SpeechOptions, language: str | None) -> Wording:
+        """As at Deepgram, `smart_format` only punctuates in other languages."""
+        asked = self if language in (None, "en") else self.model_copy(update={"smart_format": False})
+        return SpeechOptions.wording(asked, model, language)
+
+    def strengths(self, strength: float) -> dict[str, float]:
+        return {phrase: min(strength * self.boosts.get(phrase, 1), MAX_STRENGTH) for phrase in self.hotwords}
+
+
+class RecordingQuery(Query):
+    paragraphs: bool | None = None  # as `smart_format` is
+    utterances: bool = False
+    utt_split: Annotated[float, Field(gt=0, le=3600)] = 0.8
+
+    @property
+    def has_paragraphs(self) -> bool:
+        return bool(self.smart_format if self.paragraphs is None else self.paragraphs)
+
+    @property
+    def is_punctuated(self) -> bool:
+        return super().is_punctuated or self.has_paragraphs
+
+
+class LiveQuery(Query):
+    interim_results: bool = False
+    vad_events: bool = False
+    endpointing: Annotated[int, Field(ge=0)] = 500
+    endpoints: bool = True  # from `endpointing`. Without them finals still come at pauses, and end no turn
+    utterance_end_ms: Annotated[int, Field(ge=0, le=60000)] | None = None
+
+    @classmethod
+    def _given(cls, asked: QueryParams, settings: Settings) -> dict[str, Any]:
+        given = super()._given(asked, settings)
+        endpointing = given.get("endpointing", "").lower()
+        given["endpoints"] = endpointing != "false"
+        if endpointing in ("true", "false"):
+            given["endpointing"] = 0 if given["endpoints"] else cls.model_fields["endpointing"].default
+        return given
+
+    def sequences(self) -> int:
+        """How many channels are heard apart."""
+        if self.diarize and self.channels == 1:
+            raise unsupported("diarize", ONE_CHANNEL)
+        return self.channels if self.multichannel or self.diarize else 1
+
+    def configured(self, message: dict[str, Any]) -> "LiveQuery":
         """A copy with the message's changes."""
         for name, value in message.items():
             if value and name not in _Configure.model_fields:
@@ -79,14 +130,7 @@ class Query(SpeechOptions):
                 changes[name] = on
             elif on:
                 raise unsupported(name, "this feature")
-        return parse(Query, self.model_dump() | changes)
-
-    def check_language(self, language: str | None) -> None:
-        if self.profanity_filter and language not in (None, "en"):
-            raise unsupported("profanity_filter", "this in any language but English")
-
-    def strengths(self, strength: float) -> dict[str, float]:
-        return {phrase: min(strength * self.boosts.get(phrase, 1), MAX_STRENGTH) for phrase in self.hotwords}
+        return parse(LiveQuery, self.model_dump() | changes)
 
 
 def _boosts(keywords: list[str]) -> dict[str, float]:

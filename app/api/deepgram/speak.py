@@ -2,7 +2,6 @@
 
 import contextlib
 import uuid
-from importlib.metadata import version
 from typing import Annotated, Any, NoReturn
 from urllib.parse import quote
 
@@ -12,6 +11,7 @@ from pydantic import Field
 from parley.app import idle
 from parley.app.api.deepgram import errors
 from parley.app.api.deepgram.speak_query import SpeakQuery
+from parley.app.api.deepgram.words import VERSION
 from parley.app.http import openapi
 from parley.app.http.bodies import Bodies, parse_json
 from parley.app.http.frames import close_code, read_json, receive_frame, send_json
@@ -27,7 +27,6 @@ from parley.engines.runtime.concurrency import first_of
 from parley.engines.types import Code, Failure, ParleyError
 from parley.engines.voice.types import Cleared, Done, Flushed, Piece, Unreadable, VoiceRequest
 
-VERSION = version("parley-serve")
 MAX_REASON_BYTES = 123
 MAX_FRAME_BYTES = 192_000  # websocket clients take 1 MiB by default, and some less
 

@@ -2,16 +2,12 @@
 
 import uuid
 from collections.abc import Mapping
-from datetime import UTC, datetime
-from importlib.metadata import version
-from statistics import fmean
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, WebSocket
 
-from parley.app.api.deepgram import errors
-from parley.app.api.deepgram.profanity import masked
-from parley.app.api.deepgram.query import RAW, Query
+from parley.app.api.deepgram import errors, words
+from parley.app.api.deepgram.query import RAW, LiveQuery
 from parley.app.http import frames
 from parley.app.http.gate import tenant
 from parley.app.options.speech import MAX_PAUSE_MS, usual_rate
@@ -20,12 +16,8 @@ from parley.app.settings import Settings
 from parley.app.speech.channels import Channels
 from parley.app.speech.sequences import SequenceEvent
 from parley.app.speech.sockets import Control, Messages, Opening, Sockets
-from parley.app.speech.written_forms import bare
 from parley.engines.speech.types import Done, Final, Partial, Reached, Saved, Started, Word
 from parley.engines.types import Code, Failure, ParleyError
-
-VERSION = version("parley-serve")
-_FILLERS = "uh", "um"
 
 
 def routes(settings: Settings, sockets: Sockets) -> APIRouter:
@@ -52,7 +44,7 @@ class DeepgramDialect:
         self._settings = settings
         self._websocket = websocket
         self._id = str(uuid.uuid4())
-        self._created = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        self._created = words.now()
         self._last_word_end: dict[int, float] = {}  # by channel
         # Sets of channels.
         self._unended: set[int] = set()  # no `UtteranceEnd` has followed its last words
@@ -60,7 +52,7 @@ class DeepgramDialect:
         self._unsettled: set[int] = set()  # a client is waiting for a result with `speech_final`
 
     def opening(self, options: dict[str, Any] | None = None) -> Opening:
-        query = Query.read(self._websocket.query_params, self._settings)
+        query = LiveQuery.read(self._websocket.query_params, self._settings)
         self._query = query
         self._name, self._model = self._settings.speech_model(query.model)
         request = query.request(
@@ -77,24 +69,24 @@ class DeepgramDialect:
             acknowledge=query.utterance_end_ms is not None,
         )
         query.check_language(request.language)
-        sequences = query.channels if query.multichannel else 1
-        return Opening(request, [None] * sequences, never_raw=query.encoding not in RAW)
+        return Opening(request, [None] * query.sequences(), never_raw=query.encoding not in RAW)
 
     def configure(self, message: dict[str, Any], channels: Channels, begun: bool) -> Messages:
         """All of it takes effect or none, and the call goes on either way."""
         try:
             query = self._query.configured(message)
             query.check_language(channels.request.language)
-            hotwords = query.request(self._name, self._model, correlation_id=self._id).hotwords
-            if set(hotwords) != set(channels.request.hotwords):
+            request = query.request(self._name, self._model, correlation_id=self._id)
+            if set(request.hotwords) != set(channels.request.hotwords):
                 if begun:
                     raise unsupported("keyterms", "changing them once audio has been sent")
-                channels.use_hotwords(hotwords)
+                channels.use_hotwords(request.hotwords)
         except ParleyError as error:
             code = _configure_code(error.failure)
             yield {"type": "ConfigureFailure", "request_id": self._id, "code": code, "description": str(error)}
             return
         self._query = query
+        channels.reword(request.wording)
         replaced = {} if message.get("keyterms") is None else {"keyterms": query.hotwords}
         yield {"type": "ConfigureSuccess", "request_id": self._id, **replaced}
 
@@ -112,7 +104,7 @@ class DeepgramDialect:
                     "created": self._created,
                     "transaction_key": "deprecated",
                     "sha256": "",
-                    **self._extra(),
+                    **words.extra(self._query),
                 }
                 yield {"type": "Metadata", **about, "duration": duration, "channels": len(self._channels)}
             case Started(start):
@@ -123,13 +115,13 @@ class DeepgramDialect:
                     yield {"type": "SpeechStarted", "channel": [channel, len(self._channels)], "timestamp": start}
             case Reached(position):
                 yield from self._utterance_end(channel, position / self._channels.request.bytes_per_second)
-            case Partial(_, words):
+            case Partial(_, heard):
                 self._unsettled.add(channel)
-                yield self._results(channel, words, None)
-            case Final(_, words, ended_by):
+                yield self._results(channel, heard, None)
+            case Final(_, heard, ended_by):
                 self._last_word_end[channel] = event.end
                 self._unended.add(channel)
-                yield self._results(channel, words, ended_by)
+                yield self._results(channel, heard, ended_by)
             case Saved(_, ended_by) if ended_by == "flush" or (ended_by and channel in self._unsettled):
                 yield self._results(channel, [], ended_by)
         if isinstance(event, Final | Saved) and event.ended_by not in (None, "length"):
@@ -147,54 +139,29 @@ class DeepgramDialect:
             index = [channel, len(self._channels)]
             yield {"type": "UtteranceEnd", "channel": index, "last_word_end": self._last_word_end[channel]}
 
-    def _results(self, channel: int, words: list[Word], ended_by: str | None) -> dict[str, Any]:
+    def _results(self, channel: int, heard: list[Word], ended_by: str | None) -> dict[str, Any]:
         settled = ended_by not in (None, "length")
         if settled:
             self._unsettled.discard(channel)
-        described = list(filter(None, map(self._describe, words)))
-        start = words[0].start if words else self._last_word_end.get(channel, 0.0)
-        best = {
-            "transcript": " ".join(str(word.get("punctuated_word", word["word"])) for word in described),
-            "confidence": round(fmean(word.confidence for word in words), 4) if words else 0.0,
-            "words": described,
-        }
+        best = words.alternative(words.shown(heard, self._query, self._channels.request.language, channel))
+        start = heard[0].start if heard else self._last_word_end.get(channel, 0.0)
         name = self._channels.request.model
         return {
             "type": "Results",
             "channel_index": [channel, len(self._channels)],
             "start": start,
-            "duration": round(words[-1].end - start, 3) if words else 0.0,
+            "duration": round(heard[-1].end - start, 3) if heard else 0.0,
             "is_final": ended_by is not None,
             "speech_final": settled and (self._query.endpoints or ended_by != "pause"),
             "from_finalize": ended_by == "flush",
             "channel": {"alternatives": [best]},
             "metadata": {
                 "request_id": self._id,
-                "model_uuid": str(uuid.uuid5(uuid.NAMESPACE_OID, name)),
-                "model_info": {"name": name, "version": VERSION, "arch": "parley"},
-                **self._extra(),
+                "model_uuid": words.model_uuid(name),
+                "model_info": words.model_info(name),
+                **words.extra(self._query),
             },
         }
-
-    def _extra(self) -> dict[str, Any]:
-        pairs = (each.partition(":") for each in self._query.extra)
-        return {"extra": {key: value for key, _, value in pairs}} if self._query.extra else {}
-
-    def _describe(self, word: Word) -> dict[str, Any] | None:
-        """None for a word that is left out."""
-        query = self._query
-        text = bare(word.word)
-        punctuated = word.word
-        is_filler = text in _FILLERS and self._channels.request.language == "en"
-        if not text or (is_filler and not query.filler_words):
-            return None
-        if query.profanity_filter:
-            text = masked(text)
-            punctuated = masked(punctuated)
-        described = {"word": text, "start": word.start, "end": word.end, "confidence": word.confidence}
-        if query.punctuate or query.smart_format:
-            described["punctuated_word"] = punctuated
-        return described
 
 
 def _configure_code(failure: Failure) -> str:

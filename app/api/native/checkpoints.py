@@ -13,6 +13,8 @@ VERSION = b"\x01"
 MAX_LENGTH = 65536  # in characters; most have about 1,500 for each channel
 MAX_SAMPLES = 2**44
 MAX_CONTEXT = 11 * RATE  # samples before the open segment
+MAX_SKIP = 1000  # no window has so many segments
+MAX_SCRIPT_LENGTH = 32
 
 
 def write(checkpoints: list[Checkpoint | None]) -> str:
@@ -49,6 +51,8 @@ def _is_valid(saved: Checkpoint) -> bool:
     start = saved.position if saved.start is None else saved.start
     return bool(
         0 <= saved.segment < 2**31
+        and 0 <= saved.skip <= MAX_SKIP
+        and len(saved.script or "") <= MAX_SCRIPT_LENGTH
         and 0 <= saved.origin <= start <= saved.position <= min(start + MAX_SEGMENT_SAMPLES, MAX_SAMPLES)
         and start - saved.origin <= MAX_CONTEXT
         and abs(saved.position - start - len(scores) * saved.FRAME) <= RATE

@@ -28,7 +28,8 @@ class Query(SpeechOptions):
     encoding: Encoding = "pcm_s16le"
     channels: Channel = 1
     multichannel: bool = False
-    partials: bool = True
+    recording: bool = False
+    partials: bool | None = None  # on, but for a recording
     speech_events: bool = False
     endpointing_ms: Pause = 500
     resume: str | None = None
@@ -69,6 +70,9 @@ class NativeDialect:
                 f"resume: the checkpoint is of {len(saved)} separate channel(s), and this stream has {count}."
             )
         own = query.model_dump(exclude={*SpeechOptions.model_fields, "multichannel", "resume", "options"})
+        if query.recording and (query.partials or query.speech_events):
+            raise invalid("recording: its segments are heard together, so it has no partials or speech_events.")
+        own["partials"] = not query.recording if query.partials is None else query.partials
         own["sample_rate"] = query.sample_rate or usual_rate(query.encoding)
         return Opening(query.request(name, model, tenant=self._tenant, **own), saved)
 
@@ -115,6 +119,7 @@ class NativeDialect:
         given |= {key: value for key, value in pairs if value not in ("", None)}
         hotwords = options.get("hotwords") or self._asked.getlist("hotwords")
         given["hotwords"] = [hotwords] if isinstance(hotwords, str) else hotwords
+        given["redact"] = options.get("redact") or self._asked.getlist("redact")
         if type(given["correlation_id"]) is int:
             given["correlation_id"] = str(given["correlation_id"])
         return parse(Query, given)

@@ -1,5 +1,6 @@
 """`/v1/audio/transcriptions`."""
 
+import itertools
 import math
 import uuid
 import zlib
@@ -12,22 +13,22 @@ import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.datastructures import FormData, UploadFile
-from starlette.types import Receive, Scope, Send
 
 from parley.app.api.openai.replies import OpenAIError, error_body
 from parley.app.http import openapi
 from parley.app.http.gate import tenant
-from parley.app.http.relay import Relay
+from parley.app.http.relay import ClosingRelay
 from parley.app.options.speech import Language, Pause, SpeechOptions, one_language
 from parley.app.options.speech_refusals import refuse_ignored, unsupported
 from parley.app.options.validation import invalid, parse, shown
 from parley.app.settings import Settings
 from parley.app.speech import files, subtitles, uploads
 from parley.app.speech.decoders import Decoders
+from parley.app.speech.files import Apart, Ending, Turn
 from parley.app.speech.sequences import Sequences
-from parley.engines.speech.types import Done, Final, Word
+from parley.engines.speech.types import Word
 
-_LISTS = "timestamp_granularities", "hotwords", "keywords", "languages", "include"
+_LISTS = "timestamp_granularities", "hotwords", "keywords", "languages", "include", "redact"
 # Decoding is greedy, which is the likeliest result at any temperature. A file says its own format.
 _WITHOUT_EFFECT = {"temperature", "user", "sample_rate", "encoding"}
 _PLAIN = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
@@ -41,12 +42,19 @@ class Chunking(BaseModel):
 class TranscriptionRequest(SpeechOptions):
     file: Any = Field(json_schema_extra={"type": "string", "format": "binary"})
     model: str
-    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    response_format: Literal["json", "text", "verbose_json", "diarized_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = Field([], fail_fast=True)
     stream: bool = False
     languages: list[Language] = Field([], fail_fast=True)
     include: list[Literal["logprobs"]] = Field([], fail_fast=True)
     chunking_strategy: Chunking = Chunking()
+    diarize: bool = False
+
+    @property
+    def apart(self) -> Apart | None:
+        if self.response_format == "diarized_json":
+            return Apart("diarized_json")
+        return Apart("diarize") if self.diarize else None
 
 
 class Transcription(BaseModel):
@@ -66,7 +74,7 @@ def routes(settings: Settings, sequences: Sequences, decoders: Decoders) -> APIR
     async def transcribe(http: Request) -> Response:
         """A recording in any common format, which is told by its content."""
         async with AsyncExitStack() as held:
-            form = await held.enter_async_context(uploads.received(http, sequences, settings.limits))
+            form = await held.enter_async_context(uploads.form(http, sequences, settings.limits))
             body = _read(FormData([*http.query_params.multi_items(), *form.multi_items()]))
             name, model = settings.speech_model(body.model)
             pause = body.chunking_strategy.silence_duration_ms
@@ -74,23 +82,11 @@ def routes(settings: Settings, sequences: Sequences, decoders: Decoders) -> APIR
                 name, model, correlation_id=uuid.uuid4().hex, tenant=tenant(http), endpointing_ms=pause
             )
             decoder = held.enter_context(decoders.one(tenant(http)))  # only now, so an unfinished upload holds none
-            events = files.transcribe(body.file.file, decoder, sequences, request, settings.limits)
+            events = files.transcribe(body.file.file, decoder, sequences, request, settings.limits, body.apart)
             replies = _deltas(events, body) if body.stream else _whole(events, body)
-            return _ClosingRelay(replies, body.stream, held.pop_all())
+            return ClosingRelay(replies, body.stream, error_body, held.pop_all())
 
     return router
-
-
-class _ClosingRelay(Relay):
-    """Keeps the upload and its decoder until the reply has ended."""
-
-    def __init__(self, replies: AsyncGenerator[Any], events: bool, held: AsyncExitStack) -> None:
-        super().__init__(replies, events, error_body)
-        self._held = held
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._held:
-            await super().__call__(scope, receive, send)
 
 
 def _read(form: FormData) -> TranscriptionRequest:
@@ -107,8 +103,10 @@ def _read(form: FormData) -> TranscriptionRequest:
         raise invalid(f"include: logprobs come with json, not with {body.response_format}.")
     if "word" in body.timestamp_granularities and body.response_format != "verbose_json":
         raise invalid(f"timestamp_granularities: words come with verbose_json, not with {body.response_format}.")
-    if body.stream and body.response_format not in ("json", "text"):
+    if body.stream and body.response_format not in ("json", "text", "diarized_json"):
         raise invalid(f"stream: a stream has only text, so it cannot go with {body.response_format}.")
+    if body.diarize and body.response_format != "diarized_json" and (body.stream or body.response_format == "json"):
+        raise invalid("diarize: neither json nor its stream has a place for speakers. Ask for diarized_json.")
     return body
 
 
@@ -130,16 +128,21 @@ def _chunking(form: FormData) -> dict[str, Any]:
     return chunking
 
 
-async def _deltas(events: AsyncGenerator[Final | Done], body: TranscriptionRequest) -> AsyncGenerator[dict[str, Any]]:
+async def _deltas(events: AsyncGenerator[Turn | Ending], body: TranscriptionRequest) -> AsyncGenerator[dict[str, Any]]:
     pieces: list[str] = []
     words: list[Word] = []
     async with aclosing(events):
         async for event in events:
-            if isinstance(event, Final):
-                delta = f" {event.text}" if pieces else event.text
-                pieces.append(delta)
-                yield {"type": "transcript.text.delta", "delta": delta, **_included(body, event.words, first=not words)}
-                words += event.words
+            if not isinstance(event, Turn):
+                continue
+            delta = f" {event.text}" if pieces else event.text
+            segment = _diarized_segment(len(pieces), event) if event.speaker else None
+            about = {"segment_id": segment["id"]} if segment else _included(body, event.words, first=not words)
+            yield {"type": "transcript.text.delta", "delta": delta, **about}
+            if segment:
+                yield segment
+            pieces.append(delta)
+            words += event.words
     yield {"type": "transcript.text.done", "text": "".join(pieces), **_included(body, words)}
 
 
@@ -149,7 +152,7 @@ def _included(body: TranscriptionRequest, words: Iterable[Word], first: bool = T
         return {}
     logprobs = []
     for index, word in enumerate(words):
-        token = word.word if first and not index else f" {word.word}"
+        token = word.word if word.attached or (first and not index) else f" {word.word}"
         logprobs.append({"token": token, "bytes": list(token.encode()), "logprob": _logprob(word)})
     return {"logprobs": logprobs}
 
@@ -158,52 +161,67 @@ def _logprob(word: Word) -> float:
     return math.log(max(word.confidence, 1e-4))
 
 
-async def _whole(events: AsyncGenerator[Final | Done], body: TranscriptionRequest) -> AsyncGenerator[Any]:
-    async with aclosing(events):
-        *earlier, done = [event async for event in events]
-    assert isinstance(done, Done)
-    finals = [event for event in earlier if isinstance(event, Final)]
+async def _whole(events: AsyncGenerator[Turn | Ending], body: TranscriptionRequest) -> AsyncGenerator[Any]:
+    turns, ending = await files.whole(events)
     if body.response_format in _PLAIN:
-        yield Response(_plain_reply(finals, body.response_format), media_type=_PLAIN[body.response_format])
+        yield Response(_plain_reply(turns, body.response_format), media_type=_PLAIN[body.response_format])
     else:
-        yield _json_reply(finals, done.duration, body)
+        yield _json_reply(turns, ending.duration, body)
 
 
-def _text(finals: list[Final]) -> str:
-    return " ".join(final.text for final in finals)
+def _text(turns: list[Turn]) -> str:
+    return " ".join(turn.text for turn in turns)
 
 
-def _plain_reply(finals: list[Final], response_format: str) -> str:
+def _plain_reply(turns: list[Turn], response_format: str) -> str:
     if response_format == "srt":
-        return subtitles.srt(finals)
+        return subtitles.srt(turns)
     if response_format == "vtt":
-        return subtitles.vtt(finals)
-    text = _text(finals)
-    return f"{text}\n" if text else ""
+        return subtitles.vtt(turns)
+    if turns and turns[0].speaker:
+        return "".join(f"Speaker {turn.speaker}: {turn.text}\n" for turn in turns)
+    return f"{_text(turns)}\n" if turns else ""
 
 
-def _json_reply(finals: list[Final], duration: float, body: TranscriptionRequest) -> dict[str, Any]:
-    words = [word for final in finals for word in final.words]
-    reply: dict[str, Any] = {"text": _text(finals), "usage": {"type": "duration", "seconds": math.ceil(duration)}}
-    reply |= _included(body, words)
+def _json_reply(turns: list[Turn], duration: float, body: TranscriptionRequest) -> dict[str, Any]:
+    reply: dict[str, Any] = {"text": _text(turns), "usage": {"type": "duration", "seconds": math.ceil(duration)}}
+    reply |= _included(body, (word for turn in turns for word in turn.words))
+    if body.response_format == "diarized_json":
+        segments = list(itertools.starmap(_diarized_segment, enumerate(turns)))
+        reply |= {"task": "transcribe", "duration": duration, "segments": segments}
     if body.response_format == "verbose_json":
-        detected = mode(final.checkpoint.language for final in finals) if finals else None
+        detected = mode(turn.final.checkpoint.language for turn in turns) if turns else None
         language = body.language or detected or "unknown"
         reply |= {"task": "transcribe", "language": language, "duration": duration}
-        reply["segments"] = [_segment(final) for final in finals]
+        reply["segments"] = list(itertools.starmap(_segment, enumerate(turns)))
         if "word" in body.timestamp_granularities:
-            reply["words"] = [{"word": word.word, "start": word.start, "end": word.end} for word in words]
+            reply["words"] = [_word(word, turn) for turn in turns for word in turn.words]
     return reply
 
 
-def _segment(final: Final) -> dict[str, Any]:
+def _speaker(turn: Turn) -> dict[str, str]:
+    return {"speaker": turn.speaker} if turn.speaker else {}
+
+
+def _word(word: Word, turn: Turn) -> dict[str, Any]:
+    return {"word": word.word, "start": word.start, "end": word.end, **_speaker(turn)}
+
+
+def _diarized_segment(number: int, turn: Turn) -> dict[str, Any]:
+    times = {"start": turn.start, "end": turn.final.end}
+    return {"type": "transcript.text.segment", "id": f"seg_{number}", **times, "text": turn.text, **_speaker(turn)}
+
+
+def _segment(number: int, turn: Turn) -> dict[str, Any]:
+    final = turn.final
     encoded = final.text.encode()
     return {
-        "id": final.segment,
+        "id": number,
         "seek": 0,
         "start": final.start,
         "end": final.end,
         "text": final.text,
+        **_speaker(turn),
         # Clients' types require these three.
         "tokens": [],
         "temperature": 0.0,

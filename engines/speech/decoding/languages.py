@@ -65,8 +65,10 @@ class Alphabet:
             return frozenset(["en"])
         return frozenset(code for code, scripts in SCRIPTS.items() if scripts & written)
 
-    def bias(self, language: str | None) -> np.ndarray:
+    def bias(self, language: str | None, script: str | None = None) -> np.ndarray:
         """Added to logits, it rules out the tokens of other scripts."""
+        if script in _KNOWN_SCRIPTS:
+            return self._cached_bias(frozenset([script]))
         return self._cached_bias(SCRIPTS.get(language or "", _KNOWN_SCRIPTS))
 
     def _bias_for(self, allowed: frozenset[str]) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 
 from parley.engines.runtime.compute import Pass
 from parley.engines.speech.decoding.halving import quietest_place
-from parley.engines.speech.recogniser import Hints, Hypothesis, Recogniser, confidence
+from parley.engines.speech.recogniser import Hints, Hypothesis, Wrapper, confidence, first_words, within
 from parley.engines.speech.types import MAX_CLIP, RATE, Word
 
 # A clip stops abruptly if this many last samples have more than this share of its level.
@@ -70,7 +70,7 @@ class _Piece:
         last = self.end / RATE
         leading_noise = self.padding if self.cut_start else 0
         moved = hypothesis.shifted(first - leading_noise / RATE).words
-        words = self._before_guesses(_within(moved, first, last))
+        words = self._before_guesses(within(moved, first, last))
         # Softened, even babble gets words.
         return [] if self._is_unsure(words) and self._has_speech(self.start, self.end) else words
 
@@ -100,7 +100,7 @@ class _Piece:
         near_cut = self.end / RATE - CUT_WORD_SECONDS
         for number, word in enumerate(words[1:], 1):
             if word.start >= near_cut and word.confidence < GUESS_BELOW and word.bare not in hotwords:
-                return _first_words(words, number)
+                return first_words(words, number)
         return words
 
     def _is_unsure(self, words: list[Word]) -> bool:
@@ -113,18 +113,7 @@ class _Piece:
         return {part for phrase in phrases if f" {phrase} " in text for part in phrase.split()}
 
 
-class CutSpeech:
-    """Wraps a recogniser."""
-
-    context_seconds = 0.0
-
-    def __init__(self, recogniser: Recogniser) -> None:
-        self.plain = recogniser
-        self.path = recogniser.path
-        self.pass_seconds = recogniser.pass_seconds
-        self.languages = recogniser.languages
-        self.detects_language = recogniser.detects_language
-
+class CutSpeech(Wrapper):
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Hypothesis]]:
         pieces = [_Piece.whole(clip, clip_hints) for clip, clip_hints in zip(clips, hints, strict=True)]
         results = yield from self._transcribe_pieces(pieces, MAX_RETRIES)
@@ -147,29 +136,11 @@ def _spliced(words: list[Word], found: list[Word], part: _Piece) -> list[Word]:
     """`found` in place of whatever `words` has in that part."""
     start = part.start / RATE
     end = part.end / RATE
-    before = _first_words(words, sum((word.start + word.end) / 2 <= start for word in words))
+    before = first_words(words, sum((word.start + word.end) / 2 <= start for word in words))
     after = [word for word in words[len(before) :] if (word.start + word.end) / 2 >= end]
     # Times are loose, so the part may have held some of a neighbouring word.
     if before and before[-1].bare == found[0].bare:
         found = found[1:]
     if after and after[0].bare == found[-1].bare:
-        found = _first_words(found, len(found) - 1)
-    return [*_within(before, 0, start), *found, *_within(after, end, math.inf)]
-
-
-def _within(words: list[Word], first: float, last: float) -> list[Word]:
-    """With their times clamped to this range."""
-
-    def clamped(time: float) -> float:
-        return min(max(time, first), last)
-
-    return [word.timed(clamped(word.start), clamped(word.end)) for word in words]
-
-
-def _first_words(words: list[Word], count: int) -> list[Word]:
-    """The first `count` words, without the alternatives that reach past them."""
-    kept = []
-    for number, word in enumerate(words[:count]):
-        alternatives = tuple(alternative for alternative in word.alternatives if number + alternative.replaces <= count)
-        kept.append(replace(word, alternatives=alternatives))
-    return kept
+        found = first_words(found, len(found) - 1)
+    return [*within(before, 0, start), *found, *within(after, end, math.inf)]

@@ -152,6 +152,7 @@ class _KernelTransducerScorer:
 class KernelParakeet:
     detects_language = False
     context_seconds = 0.0
+    window_seconds = 0.0
     pass_seconds = PASS_SECONDS["cpu"]
 
     def __init__(self, weights: Weights, config: Any, speller: Speller, precision: Precision) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from parley.engines.runtime.compute import Pass
 from parley.engines.speech.models import cut_speech
-from parley.engines.speech.recogniser import Hints, Hypothesis, Recogniser, confidence
+from parley.engines.speech.recogniser import Hints, Hypothesis, Recogniser, Wrapper, confidence
 from parley.engines.speech.types import MAX_CLIP, RATE
 
 TELEPHONE_HERTZ = 3800
@@ -26,17 +26,11 @@ GAP = RATE // 4  # between the primer and the turn
 _MIRROR = np.tile(np.array([1 - MIRROR_GAIN, 1 + MIRROR_GAIN], np.float32), MAX_CLIP // 2)
 
 
-class ShortTurns:
-    """Wraps a recogniser. It widens narrowband audio, and retries a doubtful turn after a sentence of English."""
-
-    context_seconds = 0.0
+class ShortTurns(Wrapper):
+    """It widens narrowband audio, and retries a doubtful turn after a sentence of English."""
 
     def __init__(self, recogniser: Recogniser) -> None:
-        self.plain = recogniser
-        self.path = recogniser.path
-        self.pass_seconds = recogniser.pass_seconds
-        self.languages = recogniser.languages
-        self.detects_language = recogniser.detects_language
+        super().__init__(recogniser)
         self._primer = _read_primer()
         self._telephone_primer = _as_on_a_telephone(self._primer)
 
@@ -63,7 +57,7 @@ class ShortTurns:
         return [hypothesis.shifted(start / RATE) for hypothesis, (start, _) in zip(results, spans, strict=True)]
 
     def _is_doubtful(self, clip: np.ndarray, hints: Hints, hypothesis: Hypothesis) -> bool:
-        may_be_english = "en" in self.languages and hints.language in (None, "en")
+        may_be_english = "en" in self.languages and hints.language in (None, "en") and hints.script in (None, "LATIN")
         is_short = len(clip) <= SHORT_SECONDS * RATE
         return hints.final and may_be_english and is_short and _is_unsure(hypothesis, hints)
 

@@ -48,6 +48,7 @@ class TorchRecogniser(ABC):
     path = "torch"
     detects_language = False
     context_seconds = 0.0
+    window_seconds = 0.0
 
     def __init__(self, model: Any, speller: Speller, batched: bool | None = None) -> None:
         """A CPU takes clips one by one, since a batch would change torch's rounding and gain nothing."""

@@ -1,7 +1,6 @@
-"""Whisper, on transformers' layers with a decoding loop of our own. It takes one clip at a time."""
+"""Whisper, on transformers' layers with a decoding loop of our own."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,8 +12,10 @@ import torch.nn.functional as F
 from parley.engines.runtime.compute import Pass
 from parley.engines.speech.decoding.halving import quietest_place
 from parley.engines.speech.decoding.paths import Decoded, Emission
-from parley.engines.speech.models.whisper_decoder import WhisperTextDecoder, align
-from parley.engines.speech.recogniser import PASS_SECONDS, Hints, Hypothesis, Speller
+from parley.engines.speech.decoding.unspaced import UNSPACED
+from parley.engines.speech.models.whisper_batch import Encode, Job, in_step
+from parley.engines.speech.models.whisper_decoder import Decoding, Step, WhisperTextDecoder, align
+from parley.engines.speech.recogniser import Hints, Hypothesis, Speller
 from parley.engines.speech.streaming.segmenter import MARGIN
 from parley.engines.speech.types import RATE, Word
 
@@ -33,8 +34,7 @@ LOOP_REPEATS = 4
 LOOP_TOKENS = 16
 RUNAWAY_TOKENS = 48  # people repeat themselves too, so only a loop this long stops the decoding
 MIN_HALVED = 3 * RATE  # a shorter clip is never transcribed again in halves
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
-UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+MAX_BATCH = {"cpu": 4, "cuda": 16}  # clips. Each holds keys and values for 30 s: 245 MB in the largest model
 
 
 class _Generated(NamedTuple):
@@ -46,6 +46,7 @@ class _Generated(NamedTuple):
 class Whisper:
     path = "torch"
     context_seconds = 10.0  # it pads every clip to 30 s, so context costs its encoder nothing
+    window_seconds = 0.0
 
     def __init__(self, model: Any, extractor: Any, tokenizer: Any, speller: Speller) -> None:
         self._model = model
@@ -53,7 +54,7 @@ class Whisper:
         self._tokenizer = tokenizer
         self._speller = speller
         self._generation = model.generation_config
-        self.pass_seconds = PASS_SECONDS["cpu"] / 4  # clips share nothing, so a longer pass would only delay its first
+        self.pass_seconds = MAX_BATCH[model.device.type] * self.context_seconds
 
         tags = getattr(self._generation, "lang_to_id", None) or {}  # an English-only model has none
         self._language_tokens = {tag.strip("<|>"): token for tag, token in tags.items()}
@@ -63,7 +64,7 @@ class Whisper:
         layers = model.config.decoder_layers
         heads = model.config.decoder_attention_heads
         upper_half = [[layer, head] for layer in range(layers // 2, layers) for head in range(heads)]
-        self._alignment_heads = getattr(self._generation, "alignment_heads", None) or upper_half
+        self._decoder = WhisperTextDecoder(model, getattr(self._generation, "alignment_heads", None) or upper_half)
 
         self._end_token = tokenizer.convert_tokens_to_ids("<|endoftext|>")
         self._prompt_token = tokenizer.convert_tokens_to_ids("<|startofprev|>")
@@ -72,50 +73,57 @@ class Whisper:
         self._suppression[self._end_token + 1 :] = -np.inf  # control tokens and timestamps
 
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Hypothesis]]:
-        results = []
-        for clip, clip_hints in zip(clips, hints, strict=True):
-            lead = clip_hints.lead
-            hypothesis = None
-            if lead:
-                hypothesis = yield from self._transcribe_in_context(clip, clip_hints)
-            if hypothesis is None:
-                alone = yield from self._transcribe_alone(clip[lead:], replace(clip_hints, lead=0))
-                hypothesis = alone.shifted(lead / RATE)
-            results.append(hypothesis)
-        return results
+        device = self._model.device.type
+        max_batch = 1 if (device, self.path) == ("cpu", "torch") else MAX_BATCH[device]  # torch's rounding would vary
+        return in_step(map(self._transcribe_one, clips, hints), max_batch, self._encode, self._decoder.step)
 
-    def encode(self, clip: np.ndarray) -> Pass[torch.Tensor]:
+    def _transcribe_one(self, clip: np.ndarray, hints: Hints) -> Job[Hypothesis]:
+        lead = hints.lead
+        hypothesis = None
+        if lead:
+            hypothesis = yield from self._transcribe_in_context(clip, hints)
+        if hypothesis is None:
+            alone = yield from self._transcribe_alone(clip[lead:], replace(hints, lead=0))
+            hypothesis = alone.shifted(lead / RATE)
+        hints.deliver(hypothesis)
+        return hypothesis
+
+    def _encode(self, clips: list[np.ndarray]) -> Pass[list[torch.Tensor]]:
+        """One clip keeps a CPU at its full rate, so there they go one by one."""
         encoder = self._model.model.encoder
+        encoded: list[torch.Tensor] = []
+        for batch in [[clip] for clip in clips] if self._model.device.type == "cpu" else [clips]:
+            x = torch.cat([self._features(clip) for clip in batch]).to(self._model.device, self._model.dtype)
+            x = F.gelu(encoder.conv1(x))
+            x = F.gelu(encoder.conv2(x))
+            x = x.mT + encoder.embed_positions.weight
+            for layer in encoder.layers:
+                yield None
+                x = layer(x, attention_mask=None)
+            encoded += encoder.layer_norm(x)
+        return encoded
+
+    def _features(self, clip: np.ndarray) -> torch.Tensor:
         features = self._extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features
         features[..., len(clip) // HOP :] = 0
-        x = features.to(self._model.device, self._model.dtype)
-        x = F.gelu(encoder.conv1(x))
-        x = F.gelu(encoder.conv2(x))
-        x = x.mT + encoder.embed_positions.weight
-        for layer in encoder.layers:
-            yield None
-            x = layer(x, attention_mask=None)
-        return encoder.layer_norm(x)[0]
+        return features
 
-    def _decoder_for(self, clip: np.ndarray) -> Pass[WhisperTextDecoder]:
-        encoded = yield from self.encode(clip)
-        return WhisperTextDecoder(self._model, encoded, self._alignment_heads)
-
-    def _transcribe_in_context(self, clip: np.ndarray, hints: Hints) -> Pass[Hypothesis | None]:
+    def _transcribe_in_context(self, clip: np.ndarray, hints: Hints) -> Job[Hypothesis | None]:
         """None if the context does harm: the language changes within the clip, or the text stops short."""
-        decoder = yield from self._decoder_for(clip)
+        decoding = self._decoder.begin((yield Encode(clip)))
         if hints.language in self._language_tokens and not hints.strict:
             border = max(1, hints.lead // FRAME)
             for frames in slice(border), slice(border, None):
-                if self._language(self._first_logits(decoder, frames), hints) != hints.language:
+                first_logits = yield self._first_step(decoding, frames)
+                if self._language(first_logits, hints) != hints.language:
                     return None
-        hypothesis, finished = yield from self._decode(decoder, clip, hints)
+        hypothesis, finished = yield from self._decode(decoding, clip, hints)
         return hypothesis if finished and hypothesis.words else None  # it may stop at the pause after its context
 
-    def _transcribe_alone(self, clip: np.ndarray, hints: Hints) -> Pass[Hypothesis]:
+    def _transcribe_alone(self, clip: np.ndarray, hints: Hints) -> Job[Hypothesis]:
         """A final that does not get to its end is done again in halves, so that what follows a loop is not lost."""
-        decoder = yield from self._decoder_for(clip)
-        hypothesis, finished = yield from self._decode(decoder, clip, hints)
+        decoding = self._decoder.begin((yield Encode(clip)))
+        hypothesis, finished = yield from self._decode(decoding, clip, hints)
         if finished or not hints.final or len(clip) < MIN_HALVED:
             return hypothesis
         middle = quietest_place(clip)
@@ -125,18 +133,18 @@ class Whisper:
         second = second.shifted(middle / RATE)
         return Hypothesis(first.words + second.words, second.language or first.language)
 
-    def _decode(self, decoder: WhisperTextDecoder, clip: np.ndarray, hints: Hints) -> Pass[tuple[Hypothesis, bool]]:
+    def _decode(self, decoding: Decoding, clip: np.ndarray, hints: Hints) -> Job[tuple[Hypothesis, bool]]:
         """The timed words, and whether they got to their end."""
-        first_logits = self._first_logits(decoder)
+        first_logits = yield self._first_step(decoding)
         no_speech_token = self._generation.no_timestamps_token_id - 1
         no_speech = float(torch.tensor(first_logits).softmax(-1)[no_speech_token])
         language = self._language(first_logits, hints)
-        tokens, logprobs, finished = yield from self._generate(decoder, language, hints, len(clip))
+        tokens, logprobs, finished = yield from self._generate(decoding, language, hints, len(clip))
         if not tokens or (no_speech > SILENT_ABOVE and np.mean(logprobs) < UNSURE_BELOW):
             return Hypothesis([]), True
 
         frames = max(1, len(clip) // FRAME)
-        scores = torch.stack(decoder.alignment_scores[: len(tokens) + 1], 1)
+        scores = torch.stack(decoding.alignment_scores[: len(tokens) + 1], 1)
         starts = [*align(scores[..., :frames]), frames]
         emissions = [
             Emission(token, starts[i], starts[i + 1] - starts[i], logprobs[i]) for i, token in enumerate(tokens)
@@ -146,10 +154,10 @@ class Whisper:
             return Hypothesis([]), finished
         return Hypothesis(words, language), finished
 
-    def _first_logits(self, decoder: WhisperTextDecoder, frames: slice = slice(None)) -> np.ndarray:
-        """The first token's logits, which tell the language and whether anybody speaks."""
-        decoder.restart()
-        return self._logits(decoder.step([self._generation.decoder_start_token_id], frames))
+    def _first_step(self, decoding: Decoding, frames: slice = slice(None)) -> Step:
+        """Its logits tell the language and whether anybody speaks."""
+        decoding.restart()
+        return Step(decoding, [self._generation.decoder_start_token_id], frames)
 
     def _language(self, first_logits: np.ndarray, hints: Hints) -> str:
         """The one that was asked for. Otherwise the likeliest, with a bonus for the one that the stream spoke last."""
@@ -160,7 +168,7 @@ class Whisper:
         }
         return max(scores, key=scores.__getitem__, default="en")
 
-    def _generate(self, decoder: WhisperTextDecoder, language: str, hints: Hints, samples: int) -> Pass[_Generated]:
+    def _generate(self, decoding: Decoding, language: str, hints: Hints, samples: int) -> Job[_Generated]:
         """Greedy decoding of a clip that has this many samples."""
         prefix = [*self._prompt(hints), self._generation.decoder_start_token_id]
         if self._language_tokens:
@@ -170,11 +178,11 @@ class Whisper:
         room = self._model.config.max_target_positions - len(prefix)
         max_tokens = min(room, 4 + math.ceil(TOKENS_PER_SECOND * samples / RATE))
 
-        decoder.restart()
+        decoding.restart()
         tokens: list[int] = []
         logprobs: list[float] = []
         for _ in range(max_tokens):
-            logits = self._logits(decoder.step(tokens[-1:] or prefix)) + bias
+            logits = (yield Step(decoding, tokens[-1:] or prefix)) + bias
             token = int(logits.argmax())
             logprobs.append(-float(np.log(np.exp(logits - logits[token]).sum())))
             if token == self._end_token:
@@ -182,12 +190,8 @@ class Whisper:
             tokens.append(token)
             if _looping_tail(tokens, RUNAWAY_TOKENS):
                 break
-            yield None
         kept = len(tokens) - _looping_tail(tokens)
         return _Generated(tokens[:kept], logprobs, finished=False)
-
-    def _logits(self, hidden: torch.Tensor) -> np.ndarray:
-        return self._model.proj_out(hidden[-1:])[0].float().cpu().numpy()
 
     def _prompt(self, hints: Hints) -> list[int]:
         """The hotwords, and in the room that they leave the end of the prompt."""

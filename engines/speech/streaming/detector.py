@@ -20,6 +20,9 @@ STATE_SHAPE = 2, 128  # the LSTM's hidden state and cell
 STATE_BYTES = 4 * math.prod(STATE_SHAPE)  # as float32
 FRESH_STATE = bytes(STATE_BYTES)
 STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
+# The digital silence of a gated line leaves Silero deaf to the next sentence, so it hears a faint noise there instead.
+DEAD_BELOW = 1e-4  # how far a frame's samples stray from its first
+COMFORT_NOISE = np.random.RandomState(0).normal(0, 3e-4, CONTEXT + FRAME).astype(np.float32)
 
 
 def read_weights() -> dict[str, torch.Tensor]:
@@ -66,7 +69,8 @@ class TorchDetector:
         scores = []
         states = bytearray()
         for frame in torch.from_numpy(resample(excerpt)).unfold(0, CONTEXT + FRAME, FRAME):
-            score, state = self._score(frame, state)
+            is_dead = (frame - frame[0]).abs().max() < DEAD_BELOW
+            score, state = self._score(torch.from_numpy(COMFORT_NOISE) if is_dead else frame, state)
             scores.append(score)
             states += state.tobytes()
         return Scored(scores, memoryview(states))

@@ -14,7 +14,9 @@ from parley.engines.kernels.team import MAX_MEMBERS, new_team
 from parley.engines.speech.streaming.audio import G711
 from parley.engines.speech.streaming.detector import (
     BINS,
+    COMFORT_NOISE,
     CONTEXT,
+    DEAD_BELOW,
     FRAME,
     FRESH_STATE,
     STATE_BYTES,
@@ -136,6 +138,8 @@ def _pack(weights: dict[str, torch.Tensor]) -> silero.Network:
         gates=silero.Layer(as_panels(gates), gates_bias.numpy()),
         output=weights["final_conv.weight"].flatten().numpy(),
         output_bias=weights["final_conv.bias"].item(),
+        comfort_noise=COMFORT_NOISE,
+        dead_below=DEAD_BELOW,
     )
 
 

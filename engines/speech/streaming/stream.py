@@ -1,17 +1,20 @@
 """The state of one sequence: made at its start, shared with nobody, and gone at its end."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from parley.engines.speech.recogniser import Hints, Hypothesis
+from parley.engines.speech.recogniser import Hints, Recogniser
 from parley.engines.speech.streaming.anticipation import Anticipation
+from parley.engines.speech.streaming.clips import Clip, Closed
 from parley.engines.speech.streaming.detector import CONTEXT, FRAME, FRESH_STATE, STATE_SHAPE, Scored
+from parley.engines.speech.streaming.partials import MAX_INTERVAL, Partials
 from parley.engines.speech.streaming.resampling import Excerpt
+from parley.engines.speech.streaming.script import script_after, strays
 from parley.engines.speech.streaming.segmenter import MARGIN, Segment, Segmenter
-from parley.engines.speech.streaming.stitch import stitch
 from parley.engines.speech.streaming.waveform import Waveform
+from parley.engines.speech.streaming.window import Window
 from parley.engines.speech.types import (
     CREDIT_BYTES,
     NATURAL_PACE_SECONDS,
@@ -30,73 +33,22 @@ from parley.engines.speech.types import (
     Pausing,
     Reached,
     Saved,
-    Span,
     SpeechEvent,
     SpeechInput,
     SpeechRequest,
     Started,
-    Word,
 )
 from parley.engines.types import Failure
 
 SAVE_EVERY = 4 * RATE  # without a final; the ingress keeps the audio since
-PARTIAL_EVERY = RATE
-PARTIAL_WINDOW = 3 * RATE
-PARTIAL_OVERLAP = 2 * RATE  # with the window before
-MAX_PARTIAL_WINDOW = 8 * RATE
 MAX_UNSENT = 6  # events of a live stream that wait for the recogniser, before its audio does too
 MAX_UNSENT_BYTES = 2 << 20  # likewise, of their audio
-
-
-@dataclass(slots=True, eq=False)
-class Clip:
-    """A stretch of a stream for the recogniser: a whole segment, or the window of a partial."""
-
-    stream: "Stream"
-    segment: Segment
-    audio: Excerpt  # the span, perhaps after some context
-    heard_at: float  # when the audio arrived that completed it
-    hints: Hints | None = None  # from when it goes to the recogniser
-    hypothesis: Hypothesis | None = None  # from when it comes back
-    abandoned: bool = False
-
-    @property
-    def span(self) -> Span:
-        return self.segment.span
-
-    @property
-    def seconds(self) -> float:
-        return (self.audio.end - self.audio.start) / RATE
-
-    @property
-    def wanted(self) -> bool:
-        return not (self.abandoned or self.stream.dropped)
-
-    @property
-    def awaited(self) -> bool:
-        return self.wanted and self.hypothesis is None
-
-    def set_hypothesis(self, hypothesis: Hypothesis) -> None:
-        """Keep the recogniser's result, with its times now counted from the stream's start."""
-        offset = self.audio.start / RATE
-        words = [word.timed(round(word.start + offset, 3), round(word.end + offset, 3)) for word in hypothesis.words]
-        self.hypothesis = Hypothesis(words, hypothesis.language)
-
-
-@dataclass(frozen=True, slots=True)
-class _Closed:
-    """A segment that has ended. A flush in silence ends one too, with no clip."""
-
-    clip: Clip | None
-    ended_by: EndedBy
-    after: Checkpoint
 
 
 class Stream:
     """The engine calls `receive`, `read` and `segment` in turn, has the `due` clips recognised, and takes `events`."""
 
-    def __init__(self, job: str, request: SpeechRequest, detects_language: bool = False, context: int = 0) -> None:
-        """A segment's clip starts with up to `context` samples of what came before it."""
+    def __init__(self, job: str, request: SpeechRequest, recogniser: Recogniser) -> None:
         self.job = job
         self.request = request
         self.waveform = Waveform(request)
@@ -112,26 +64,30 @@ class Stream:
         self._live_since: float | None = None
         self._told_pause: int | None = None  # where the pause began that had the last `Pausing`
         self._language = request.language
-        self._detects_language = detects_language
-        self._context = context
+        self._detects_language = recogniser.detects_language
+        self._script: str | None = None  # only where the language is neither given nor detected
+        self._context = int(recogniser.context_seconds * RATE)  # of what came before a segment, in its clip
+        self._window: Window | None = None
+        if request.recording and recogniser.window_seconds:
+            self._window = Window(recogniser.window_seconds, request.sample_rate, request.resume)
 
-        self._unsent: deque[tuple[int, _Closed | Started]] = deque()  # each after this many bytes
+        self._unsent: deque[tuple[int, Closed | Started]] = deque()  # each after this many bytes
         self._segmented = self.waveform.bytes_read  # bytes that the segmenter has seen
         self._acknowledged = self.waveform.bytes_read  # bytes that `Reached` has reported
         self._catch_up = request.catch_up
         self._finals = 0  # how many have been sent
         self._saved_from = 0  # the origin of the last checkpoint
         self._silent_checkpoint: Checkpoint | None = None  # one to send without a final
-
-        self._partial_words: list[Word] = []
-        self._partial_until = 0  # where the last partial's window ended
-        self._partial_shown = False
+        self._skip = 0  # segments whose results were sent before it resumed
+        self._partials = Partials()
         if request.resume:
             self._restore(request.resume)
         self._announced = self._has_onset  # the open segment has had its `Started`
 
     def _restore(self, saved: Checkpoint) -> None:
         self._finals = saved.segment
+        self._skip = saved.skip
+        self._script = None if self.request.language else saved.script
         self._saved_from = saved.origin
         self._language = self.request.language or saved.language
         self.detector_state = np.frombuffer(saved.detector, "<f4").reshape(STATE_SHAPE).tobytes()
@@ -156,7 +112,7 @@ class Stream:
         return self._segmenter.has_frames(self.request.onset.frames, self.request.onset.above)
 
     def _unsent_clips(self) -> list[Clip]:
-        return [each.clip for _, each in self._unsent if isinstance(each, _Closed) and each.clip]
+        return [each.clip for _, each in self._unsent if isinstance(each, Closed) and each.clip]
 
     def receive(self, message: SpeechInput, now: float) -> None:
         waveform = self.waveform
@@ -185,6 +141,7 @@ class Stream:
         segmenter = self._segmenter
         for frame, score in enumerate(scored.scores):
             follows_a_cut = segmenter.floor > 0 and segmenter.start == segmenter.floor
+            was_open = segmenter.start is not None
             ended = segmenter.step(score)
             # What a cut for length has left may be only the pause, and that must still end the turn.
             # So must a click that was announced as speech.
@@ -194,6 +151,10 @@ class Stream:
                 self._announced = True
                 start = round((segmenter.position - self.request.onset.frames * FRAME) / RATE, 3)
                 self._unsent.append((self._segmented, Started(start)))
+            if self._window and segmenter.start is not None and (ended or not was_open):
+                self._window.opening = self._state(scored.state_after(frame))
+            if self._window and self._window.is_overdue(segmenter.position):
+                self._release_window()
         if scored.scores:
             self.detector_state = scored.state_after(len(scored.scores) - 1)
 
@@ -206,12 +167,15 @@ class Stream:
             ended = segmenter.close(self.waveform.length)
             if ended:
                 self._close(ended, "end", self.detector_state)
+        if self._mark:
+            self._release_window()
 
         if self.early and self.early.span != segmenter.expected_span:
             self.early.abandoned = True
             self.early = None
         needed_from = segmenter.needs_from - self._context
-        if needed_from - self._saved_from >= SAVE_EVERY:
+        is_within_window = self._skip or (self._window and (self._window.segments or segmenter.start is not None))
+        if needed_from - self._saved_from >= SAVE_EVERY and not is_within_window:
             self._silent_checkpoint = self._checkpoint(self.detector_state)
         self._segmented = self.waveform.bytes_read
         self.waveform.forget_before(needed_from - CONTEXT - MARGIN)
@@ -261,16 +225,21 @@ class Stream:
             waveform.owed = 0
         while unsent:
             _, first = unsent[0]
-            if isinstance(first, _Closed) and first.clip and not first.clip.hypothesis:
-                break  # it is still being recognised
+            if isinstance(first, Closed) and not self._settle(first):
+                break
             unsent.popleft()
-            events.append(first if isinstance(first, Started) else self._result(first))
+            if isinstance(first, Started):
+                events.append(first)
+            elif self._skip and first.ended_by != "flush":
+                self._skip -= 1
+            else:
+                events.append(self._result(first))
         if self._silent_checkpoint and not unsent:
             events.append(Saved(self._numbered(self._silent_checkpoint)))
             self._silent_checkpoint = None
-        if self._partial_shown and not unsent and self._segmenter.start is None:
+        if self._partials.shown and not unsent and self._segmenter.start is None:
             events.append(Partial(self._finals, []))  # the segment held no words after all
-            self._partial_shown = False
+            self._partials.shown = False
         if self.anticipation and not unsent and (tentative := self.anticipation.news(self.early, self._segmenter)):
             events.append(tentative)
         pause = self._segmenter.quiet_since
@@ -281,48 +250,34 @@ class Stream:
         if self.request.acknowledge and reached > self._acknowledged:
             events.append(Reached(reached))
             self._acknowledged = reached
-        if self._catch_up is not None and reached >= self._catch_up and not (unsent or self.wants_partial):
+        if self._catch_up is not None and reached >= self._catch_up and not (unsent or self.wants_partial()):
             events.append(CaughtUp())
             self._catch_up = None
         if waveform.ended and not unsent:
             events.append(waveform.failure or Done(waveform.seconds))
         return events
 
-    @property
-    def wants_partial(self) -> bool:
+    def wants_partial(self, interval: int = MAX_INTERVAL) -> bool:
         start = self._segmenter.start
         if start is None or not self.request.partials or self.waveform.unread or self._unsent or self.early:
             return False
-        return self.waveform.length - max(start, self._partial_until) >= PARTIAL_EVERY
+        return self._partials.is_due(start, self.waveform.length, interval)
 
     def partial_window(self) -> Clip:
-        """The last few seconds; more if partials were skipped, so that their words have no hole."""
         assert self._segmenter.start is not None
-        end = self.waveform.length
-        start = min(end - PARTIAL_WINDOW, self._partial_until - PARTIAL_OVERLAP)
-        start = max(start, self._segmenter.start, end - MAX_PARTIAL_WINDOW)
-        self._partial_until = end
-        window = Clip(self, Segment((start, end)), self.waveform.excerpt(start, end), self.unread_since)
-        return self._hinted(window, final=False)
+        span = self._partials.next_window(self._segmenter.start, self.waveform.length)
+        return self._hinted(Clip(self, Segment(span), self.waveform.excerpt(*span), self.unread_since), final=False)
 
     def partial(self, window: Clip) -> Partial | None:
-        """Join a window's words to those so far. None if its segment has closed meanwhile, or it is outdated."""
+        """None if the window's segment has closed meanwhile, or there is nothing to show."""
         segment_start = self._segmenter.start
-        start, end = window.span
-        if segment_start is None or segment_start > start or self._unsent:
-            return None
-        if end < self._partial_until or not self.request.partials:
+        if segment_start is None or segment_start > window.span[0] or self._unsent or not self.request.partials:
             return None
         assert window.hypothesis
-        earlier = []
-        if start > segment_start:
-            earlier = [word for word in self._partial_words if word.start >= segment_start / RATE]
-        self._partial_words = stitch(earlier, window.hypothesis.words, start / RATE)
-        self._partial_until = end
-        if not self._partial_words:
+        if strays(window.hypothesis.words, self._script):
             return None
-        self._partial_shown = True
-        return Partial(self._finals, self._partial_words)
+        words = self._partials.join(segment_start, window.span, window.hypothesis.words)
+        return Partial(self._finals, words) if words else None
 
     def _clip(self, segment: Segment) -> Clip:
         start, end = segment.span
@@ -336,11 +291,13 @@ class Stream:
         clip.hints = Hints(
             language=self._language,
             strict=request.language is not None,
+            script=clip.script,
             hotwords=request.hotwords,
             prompt=request.prompt,
             alternatives=final and request.alternatives,
             final=final,
             lead=clip.span[0] - first,
+            joined=clip.joined,
             narrowband=request.sample_rate <= TELEPHONE_RATE,
             voiced=tuple((start - first, end - first) for start, end in segment.voiced),
             cut_start=segment.cut_start,
@@ -355,28 +312,57 @@ class Stream:
             self.early = None
         else:
             clip = self._clip(segment) if segment else None
-        checkpoint = self._checkpoint(detector_state)
-        self._unsent.append((self._segmented, _Closed(clip, ended_by, checkpoint)))
+        closed = Closed(clip, ended_by, self._checkpoint(detector_state))
         if self._segmenter.start is None:
             self._announced = False
+        window = self._window
+        if not (window and (clip or window.segments)):
+            self._unsent.append((self._segmented, closed))
+            return
+        if not window.has_room_for(closed):
+            self._release_window()
+        window.add(closed)
 
-    def _result(self, closed: _Closed) -> Final | Saved:
+    def _release_window(self) -> None:
+        if self._window:
+            self._unsent += [(self._segmented, closed) for closed in self._window.take()]
+
+    def _settle(self, closed: Closed) -> bool:
+        """Whether its words are known. If they stray from the stream's script, it becomes due once more."""
+        clip = closed.clip
+        if (
+            clip
+            and clip.hypothesis
+            and self._script
+            and not clip.script
+            and strays(clip.hypothesis.words, self._script)
+        ):
+            closed.clip = clip.again_in(self._script)
+        return closed.clip is None or closed.clip.hypothesis is not None
+
+    def _result(self, closed: Closed) -> Final | Saved:
         hypothesis = closed.clip.hypothesis if closed.clip else None
         if hypothesis is None or not hypothesis.words:
             return Saved(self._numbered(closed.after), closed.ended_by, wordless=closed.clip is not None)
         self._language = self.request.language or hypothesis.language or self._language
-        self._partial_shown = False
+        if not self._language:
+            self._script = script_after(hypothesis.words, self._script)
+        self._partials.shown = False
         number = self._finals
         self._finals += 1
         return Final(number, hypothesis.words, closed.ended_by, self._numbered(closed.after))
 
     def _checkpoint(self, detector_state: bytes) -> Checkpoint:
         """The state now. It replaces any silent checkpoint that has not been sent."""
-        segmenter = self._segmenter
+        state = self._state(detector_state)
         self._silent_checkpoint = None
-        self._saved_from = max(self.waveform.first, segmenter.needs_from - self._context - CONTEXT - self.waveform.lead)
+        self._saved_from = state.origin
+        return state
+
+    def _state(self, detector_state: bytes) -> Checkpoint:
+        segmenter = self._segmenter
         return Checkpoint(
-            origin=self._saved_from,
+            origin=max(self.waveform.first, segmenter.needs_from - self._context - CONTEXT - self.waveform.lead),
             detector=detector_state,
             position=segmenter.position,
             floor=segmenter.floor,
@@ -387,4 +373,4 @@ class Stream:
 
     def _numbered(self, checkpoint: Checkpoint) -> Checkpoint:
         """With what is known only once all before it has been recognised."""
-        return replace(checkpoint, segment=self._finals, language=self._language)
+        return replace(checkpoint, segment=self._finals, language=self._language, script=self._script)

@@ -130,7 +130,7 @@ async def test_configure_is_answered_and_the_call_goes_on(server):
         assert (await configure(keyterms=["x"] * 1001)).code == "CONFIGURE_KEYTERM_LIMIT_EXCEEDED"
         await socket.send_media(TRAIN.samples[:100].tobytes())
         assert (await configure(keyterms=[])).code == "CONFIGURE_KEYTERMS_NOT_SUPPORTED"
-        assert "numerals" in (await configure(features={"numerals": True})).description
+        assert "dictation" in (await configure(features={"dictation": True})).description
         assert "language_hints" in (await configure(language_hints=["es"])).description
         assert (await configure(keyterms=many, features={"punctuate": True})).type == "ConfigureSuccess"
         await socket.send_media(TRAIN.samples[100:].tobytes())
@@ -162,11 +162,13 @@ def test_a_keywords_weight_scales_its_strength(server):
 @pytest.mark.parametrize(
     ("query", "cause"),
     [
-        ("redact=pci", "redact"),
-        ("redact=pci&redact=false", "redact"),
+        ("redact=pii", "redact 'pii'"),
+        ("redact=phi&redact=false", "redact 'phi'"),
+        ("redact=pci&language=de", "redact"),
+        ("numerals=true&language=de", "numerals"),
         *[
             (f"{name}=true", name)
-            for name in ("numerals", "dictation", "detect_entities", "detect_language", "diarize")
+            for name in ("utterances", "dictation", "detect_entities", "detect_language", "diarize")
         ],
         ("alternatives=3", "alternatives"),
         ("keywords=kansas:-10", "keywords"),

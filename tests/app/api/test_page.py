@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from parley.app.speech import subtitles
 from tests.support import browser as chromium
 from tests.support.browser import QUESTION, button, choose, going_down, send, visit
+from tests.support.calls import CALL
 from tests.support.local import assert_at_rest
 from tests.support.models import CLIPS
 
@@ -101,6 +102,17 @@ def test_the_server_reads_what_the_browser_cannot(page, name, codec):
     assert QUESTION.search(saved(page, "Save SRT")[1])
 
 
+def test_a_call_has_its_speakers_shown_and_saved(page, server):
+    page.check("#speakers")
+    choose(page, {"name": "call.wav", "mimeType": "audio/wav", "buffer": CALL})
+    expect(page.locator(".final b")).to_have_text(["Speaker A: ", "Speaker B: ", "Speaker A: "])
+    for name, kind in (("Save SRT", "srt"), ("Save text", "text")):
+        form = {"model": "asr", "response_format": kind, "diarize": True}
+        assert (
+            saved(page, name)[1] == server.http.post("/v1/audio/transcriptions", data=form, files={"file": CALL}).text
+        )
+
+
 def test_channels_that_cancel_each_other_are_heard(page):
     samples = CLIPS["train"].samples // 2
     soundfile.write(file := io.BytesIO(), np.stack([samples, -samples], axis=1), 16000, format="WAV")
@@ -132,7 +144,10 @@ def test_a_transcript_is_copied_and_saved_as_the_server_would_write_it(page):
     expect(page.locator("#speech-note")).to_contain_text("2 segments")
     text = "".join(f"{final['text']}\n" for final in finals)
     assert saved(page, "Save text") == ("train.txt", text)
-    timed = [SimpleNamespace(words=[SimpleNamespace(**word) for word in final["words"]]) for final in finals]
+    timed = [
+        SimpleNamespace(text=final["text"], speaker=None, words=[SimpleNamespace(**word) for word in final["words"]])
+        for final in finals
+    ]
     assert saved(page, "Save SRT") == ("train.srt", subtitles.srt(timed))
     button(page, "Copy").click()
     page.press("#prompt", "Control+V")

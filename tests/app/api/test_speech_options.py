@@ -27,8 +27,8 @@ def first_message(**options):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"extra_body": {"redact": ["pci", "false"]}}, "redact"),
-        ({"extra_query": {"redact": "pci"}}, "redact"),
+        ({"extra_body": {"redact": ["pii", "false"]}}, "redact 'pii'"),
+        ({"extra_query": {"redact": "pci,phi"}}, "redact"),
         ({"extra_body": {"diarize": True}}, "diarize"),
         ({"extra_body": {"multichannel": True}}, "multichannel"),
         ({"extra_body": {"task": "translate"}}, "task"),
@@ -73,7 +73,7 @@ def test_an_unfinished_upload_holds_no_decoder(tiny_server):
         )
 
 
-@pytest.mark.parametrize("name", ["redact", "diarize", "numerals", "smart_format", "keyterm", "language_hint"])
+@pytest.mark.parametrize("name", ["redact_pii", "diarize", "dictation", "paragraphs", "keyterm", "language_hint"])
 async def test_a_streams_option_that_would_do_nothing_is_refused(tiny_server, name):
     in_url = await stream(tiny_server.url, [END], **{name: "true"})
     in_message = await stream(tiny_server.url, [first_message(**{name: True}), END], options="message")

@@ -68,6 +68,14 @@ async def test_short_telephone_turns_alone_and_as_one_call(hearing):
     assert all(each.text and each.text.isascii() for each in (*alone, joined))
 
 
+async def test_a_recording_that_changes_its_language_loses_neither(hearing):
+    turns = [real_speech(subset)[number] for number in (0, 1) for subset in ("clean", "russian")]
+    audio = np.concatenate([np.pad(turn.samples, 8000) for turn in turns]).tobytes()
+    for recording in (True, False):
+        heard = await stream(hearing(PARAKEET), [audio, END], recording=recording)
+        assert word_error_rate([" ".join(turn.text for turn in turns)], [heard.text]) < 10, heard.text
+
+
 async def test_speech_that_is_cut_at_both_ends_is_heard(hearing):
     whole = [each for each in real_speech("clean") if each.seconds > 6]
     pieces = [replace(each, samples=each.samples[2 * each.rate : 5 * each.rate]) for each in whole]

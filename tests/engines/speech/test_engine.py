@@ -2,6 +2,7 @@
 
 import functools
 import random
+import time
 import tracemalloc
 from collections import defaultdict
 from types import SimpleNamespace
@@ -53,6 +54,7 @@ class Fingerprints:
 
     path, pass_seconds, mute, languages, detects_language = "fingerprints", 12.0, False, {"en"}, False
     context_seconds = 0
+    window_seconds = 0
 
     def transcribe(self, clips, hints):
         for _ in range(5):
@@ -66,9 +68,11 @@ class Fingerprints:
 
 
 class Rig:
-    def __init__(self):
-        self.recogniser, self.events, self.order = Fingerprints(), defaultdict(list), []
-        compute = SimpleNamespace(add=lambda stepper: None, wake=lambda: None, poll_again_in=lambda seconds: None)
+    def __init__(self, recogniser=None):
+        self.recogniser, self.events, self.order = recogniser or Fingerprints(), defaultdict(list), []
+        compute = SimpleNamespace(
+            add=lambda stepper: None, wake=lambda: None, poll_again_in=lambda seconds: None, busy_seconds=0
+        )
         self.engine = SpeechEngine(self.recogniser, frontend(), compute, self._receive)
 
     def start(self, job, *inputs, **request):
@@ -197,7 +201,10 @@ def test_a_live_caller_overtakes_an_upload_in_mid_pass(rig):
     assert [job for job, kind in rig.order if kind is Final][:2] == ["live", "upload"]
 
 
-def test_partials_come_each_second_of_speech_and_never_behind_a_backlog(rig):
+@pytest.mark.parametrize(("busy_share", "tenths_apart"), [(0.1, 3), (1, 10)])
+def test_partials_come_as_often_as_there_is_time_and_never_behind_a_backlog(rig, busy_share, tenths_apart):
+    for second in range(1, 5):  # which lie ahead, so that the test's own pace changes nothing
+        rig.engine._cadence.adjust(busy_share * 1000 * second, time.monotonic() + 1000 * second)
     rig.start("backlog", Audio(HARBOUR), End())
     rig.start("live")
     rig.start("unwanted", partials=False)
@@ -208,7 +215,7 @@ def test_partials_come_each_second_of_speech_and_never_behind_a_backlog(rig):
         rig.engine._partials.rests_until = 0  # the test outruns the clock
         rig.run()
         sent_by_partial += [tenths] * (rig.order.count(("live", Partial)) - len(sent_by_partial))
-    assert sent_by_partial[0] <= 13 and np.diff(sent_by_partial).tolist() == [10, 10, 10]
+    assert sent_by_partial[0] <= 13 and len(sent_by_partial) >= 4 and set(np.diff(sent_by_partial)) == {tenths_apart}
     assert ("backlog", Partial) not in rig.order and ("unwanted", Partial) not in rig.order
 
 
@@ -298,7 +305,7 @@ def test_memory_does_not_grow_with_the_stream(rig, audio):
 
 def test_a_cut_for_length_that_lands_in_the_pause_still_ends_the_turn():
     scores = [1.0] * 615 + [0.0] * 40 + [1.0] * 20 + [0.0] * 40
-    stream = Stream("job", SpeechRequest(model="asr", correlation_id="job", speech_events=True))
+    stream = Stream("job", SpeechRequest(model="asr", correlation_id="job", speech_events=True), Fingerprints())
     stream.receive(Audio(bytes(2 * 512 * len(scores))), now=0)
     while excerpt := stream.read():
         count = (excerpt.end - excerpt.start) // 512

@@ -21,9 +21,9 @@ from parley.engines.speech.types import (
 from tests.engines.speech.test_engine import HARBOUR, TRAIN, Rig
 
 
-def hear(script, request, rng, deaths):
+def hear(script, request, rng, deaths, recogniser=None):
     """Sends within the window, as a sequence does. Returns the results, and the most audio that was ever kept."""
-    rig = Rig()
+    rig = Rig(recogniser)
     script = list(script)
     buffer = AudioBuffer(Disk(each=1 << 20, total=1 << 20), "")
     journal = SpeechJournal(request)

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parley.engines.speech.load import load_frontend
-from parley.engines.speech.streaming.detector import CONTEXT, FRAME, FRESH_STATE, STATE_BYTES
+from parley.engines.speech.streaming.detector import COMFORT_NOISE, CONTEXT, FRAME, FRESH_STATE, STATE_BYTES
 from parley.engines.speech.streaming.resampling import Excerpt, format_of
 from parley.engines.speech.streaming.segmenter import MARGIN, Segmenter
 from parley.engines.speech.streaming.stitch import stitch
@@ -31,6 +32,7 @@ def test_the_detector_equals_sileros_own_in_any_batch(use_kernels):
     silero = torch.jit.load(importlib.resources.files("silero_vad") / "data/silero_vad.jit")
     torch.set_num_threads(threads)  # which importing the package has changed
     clip, detector = CLIPS["harbour"], load_frontend(use_kernels).detector
+    clip = replace(clip, samples=clip.samples + np.random.default_rng(0).integers(-9, 9, len(clip.samples), "i2"))
     (whole,) = detector.score([frames_of(clip)], [FRESH_STATE])
     expected = [silero(frame, RATE).item() for frame in torch.tensor(clip.floats).unfold(0, FRAME, FRAME)]
     np.testing.assert_allclose(whole.scores, expected, atol=1e-4)
@@ -53,6 +55,15 @@ def test_the_kernels_detect_in_every_format_what_the_plain_path_does():
     states = [FRESH_STATE] * len(excerpts)
     ours, plain = (load_frontend(use_kernels).detector.score(excerpts, states) for use_kernels in (True, False))
     np.testing.assert_allclose([each.scores for each in ours], [each.scores for each in plain], atol=1e-4)
+
+
+@pytest.mark.parametrize("level", [0, 8])
+def test_a_dead_line_is_heard_as_faint_noise_on_both_paths(level):
+    dead = replace(CLIPS["train"], samples=np.full(9 * FRAME, level, "i2"))
+    noise = Excerpt(format_of(RATE, "pcm_f32le"), bytearray(COMFORT_NOISE), 0, 0, len(COMFORT_NOISE))
+    for use_kernels in (True, False):
+        ours, expected = load_frontend(use_kernels).detector.score([frames_of(dead, 2, 3), noise], [FRESH_STATE] * 2)
+        assert ours == expected
 
 
 def segments_of(scores, pause=RATE // 2):

@@ -1,19 +1,24 @@
 """Whisper, against transformers and where it is known to go wrong."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping, _median_filter
 
+from parley.app.speech import subtitles
 from parley.bench.recordings import word_error_rate
 from parley.bench.speech import END, stream
 from parley.engines.runtime.compute import finish
-from parley.engines.speech.decoding.paths import Emission
+from parley.engines.speech.decoding.paths import Decoded, Emission
 from parley.engines.speech.load import load_recogniser
 from parley.engines.speech.models import whisper
 from parley.engines.speech.models.whisper_decoder import align
 from parley.engines.speech.recogniser import Hints
+from parley.engines.speech.types import text_of
 from parley.engines.types import Precision
 from tests.support.local import LocalServer
 from tests.support.models import CLIPS, CPU, WHISPER, folder, hear, real_speech
@@ -160,4 +165,33 @@ def test_context_is_left_out_in_scripts_with_and_without_spaces(recogniser, befo
         lead += 38
     emissions = [Emission(token, sum(lengths[:at]), lengths[at], 0.0) for at, token in enumerate(context + said)]
     words = whisper.after_context(recogniser._speller, emissions, lead * whisper.FRAME, sum(lengths) * whisper.FRAME)
-    assert [word.word for word in words] == [own.strip()]
+    assert text_of(words) == own.strip()
+
+
+@pytest.mark.parametrize(
+    "spaced",
+    ["今天|天气|很好，|我们|去|公园|散步|吧。", "ขอบคุณ|มาก| สวัสดี|ครับ", "我|用|iPhone| 15|打电话", "Hello,| well-known"],
+)
+def test_scripts_without_spaces_are_split_into_timed_words(recogniser, spaced):
+    parts = [recogniser._tokenizer.encode(part, add_special_tokens=False) for part in spaced.split("|")]
+    emissions = [Emission(token, 10 * at, 10, 0.0) for at, part in enumerate(parts) for token in part]
+    words = recogniser._speller.words(Decoded(emissions), 160000)
+    assert [(word.word, round(word.start * 5)) for word in words] == [
+        (part.strip(), at) for at, part in enumerate(spaced.split("|"))
+    ]
+    assert text_of(words) == spaced.replace("|", "")
+    assert subtitles.srt([SimpleNamespace(text=text_of(words), words=words, speaker=None)]).endswith(
+        f"\n{text_of(words)}\n\n"
+    )
+
+
+def test_clips_share_their_steps_and_get_the_same_bits_as_alone(recogniser, monkeypatch):
+    clips = [CLIPS[name].floats for name in ("garden", "train", "weather")]
+    clips += [np.zeros(8000, np.float32), np.concatenate([clips[1], clips[0]])]
+    hints = [Hints(), Hints(prompt="and so on " * 50), Hints(language="en", strict=True), Hints()]
+    hints.append(Hints(language="en", lead=len(clips[1])))
+    alone = [finish(recogniser.transcribe([clip], [own]))[0] for clip, own in zip(clips, hints, strict=True)]
+    step = Mock(wraps=recogniser._decoder.step)
+    monkeypatch.setattr(recogniser._decoder, "step", step)
+    assert finish(recogniser.transcribe(clips, hints)) == alone
+    assert max(len(call.args[0]) for call in step.call_args_list) == whisper.MAX_BATCH["cpu"]

@@ -132,7 +132,8 @@ def _listening(settings: Settings, tenant: str, options: SessionOptions) -> List
     language = one_language(asked.language, asked.languages, "languages")
     patience, threshold = _patience(audio.turn_detection)
     encoding, form = _format(audio.format)
-    request = SpeechOptions(language=language, hotwords=asked.keywords, prompt=asked.prompt).request(
+    wording = asked.model_dump(include={"numerals", "smart_format", "redact"})
+    request = SpeechOptions(language=language, hotwords=asked.keywords, prompt=asked.prompt, **wording).request(
         name,
         model,
         correlation_id="",

@@ -7,7 +7,7 @@ from pydantic import Field
 from parley.app.api.openai.requests import MAX_PARTS, MAX_TOOLS
 from parley.app.api.openai.speech import VoiceId
 from parley.app.options.section import Section
-from parley.app.options.speech import Language, Pause, Phrases
+from parley.app.options.speech import Language, Pause, Phrases, Secrets
 from parley.app.options.validation import MAX_ID_LENGTH
 from parley.app.options.voice import Speed
 
@@ -31,6 +31,9 @@ class AudioFormat(Section):
 
 class Transcription(Section):
     model: str = ""
+    numerals: bool | None = None
+    smart_format: bool | None = None
+    redact: Secrets = Field([])
     language: Language = None
     languages: list[Language] = Field([], fail_fast=True)
     prompt: Annotated[str, Field(max_length=8192)] = ""

@@ -84,6 +84,8 @@ def _opening(websocket: WebSocket) -> dict[str, Any]:
     query = websocket.query_params
     if "call_id" in query:
         raise unsupported("call_id", "joining a call")
+    for key in query.keys() & {"redact", "numerals", "smart_format"}:
+        raise invalid(f"{key}: give it in the session, under audio.input.transcription.")
     if query.get("intent", "transcription") != "transcription":
         raise invalid("intent: the only one is `transcription`.")
     asked = {"type": query.get("intent"), "model": query.get("model")}

@@ -17,7 +17,7 @@ from parley.app.options.speech import SpeechOptions
 from parley.app.options.speech_refusals import refuse_ignored
 from parley.app.options.validation import MAX_ID_LENGTH, invalid, parse, shown
 from parley.app.settings import SpeechModel
-from parley.app.speech.written_forms import bare
+from parley.app.speech.wording.bare import bare
 from parley.engines.speech.types import LOUDEST, Alternative, Word
 
 # `priority` and `timeout` concern Triton's queue, and a sequence never waits in one here.

@@ -14,7 +14,7 @@ from parley.app.api.triton.kaldi.scale import Scale
 from parley.app.directory import Key
 from parley.app.options.validation import invalid, shown
 from parley.app.speech.sequences import Sequence, in_use
-from parley.app.speech.written_forms import bare
+from parley.app.speech.wording.bare import bare
 from parley.engines.speech.types import Done, Final, Partial, Reached, Word
 from parley.engines.types import Code, Failure, ParleyError
 
@@ -126,7 +126,7 @@ class Utterance:
                 if isinstance(event, Final):
                     self._add_final(bare_words(event.words))
                 elif isinstance(event, Partial):
-                    self._partial_text = " ".join(filter(None, map(bare, event.text.split())))
+                    self._partial_text = " ".join(filter(None, (bare(word.word) for word in event.words)))
                 elif isinstance(event, Reached):
                     self._reached = event.position
                     self._answer_up_to(event.position)

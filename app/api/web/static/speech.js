@@ -61,8 +61,10 @@ function hearFile(file) {
   if (stop) return showProblem("speech", new Error("Stop this recording before you start another."));
   hear(file.name.replace(/\.\w+$/, ""), async (model, on, signal) => {
     note(`Transcribing ${file.name}`);
-    const source = await recording(file, () => $("paced").checked, signal);
-    return source ? transcribe(model, source, on, signal) : transcribeUpload(model, file, on, signal);
+    const diarize = $("speakers").checked;
+    const source = diarize ? null : await recording(file, () => $("paced").checked, signal);
+    if (!source) return transcribeUpload(model, file, diarize, on, signal);
+    return transcribe(model, source, on, signal, { recording: !$("paced").checked });
   });
 }
 

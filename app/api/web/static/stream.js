@@ -34,15 +34,15 @@ export function transcribe(model, source, on, signal, query = {}) {
   }).finally(() => connection.close());
 }
 
-/** For a file that cannot be streamed. Its finals all come at the end. */
-export async function transcribeUpload(model, file, on, signal) {
-  const fields = { model, response_format: "verbose_json", "timestamp_granularities[]": "word", file };
+/** For a file that cannot be streamed, or whose speakers are wanted. Its finals all come at the end. */
+export async function transcribeUpload(model, file, diarize, on, signal) {
+  const fields = { model, response_format: "verbose_json", "timestamp_granularities[]": "word", diarize, file };
   const { segments, words, duration } = await upload("v1/audio/transcriptions", fields, signal);
   let at = 0;
-  for (const [index, { text, start }] of segments.entries()) {
+  for (const { text, start, end, speaker } of segments) {
     const first = at;
-    while (at < words.length && words[at].start < (segments[index + 1]?.start ?? Infinity)) at++;
-    on.final({ text, start, words: words.slice(first, at) });
+    while (at < words.length && words[at].speaker === speaker && words[at].end <= end) at++;
+    on.final({ text, start, speaker, words: words.slice(first, at) });
   }
   return { duration };
 }

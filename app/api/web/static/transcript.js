@@ -1,7 +1,7 @@
 // What the Speech card shows, and the buttons that copy and save it.
 
 import { $, element, following } from "./dom.js";
-import { srt } from "./subtitles.js";
+import { srt, voice } from "./subtitles.js";
 
 const UNSURE = 0.5;
 const box = $("transcript");
@@ -36,7 +36,7 @@ export class Transcript {
   }
 
   get text() {
-    return this.finals.map(({ text }) => `${text}\n`).join("");
+    return this.finals.map((final) => `${voice(final)}${final.text}\n`).join("");
   }
 
   partial({ text }) {
@@ -48,7 +48,8 @@ export class Transcript {
   final(final) {
     this.dropPartial();
     this.finals.push(final);
-    this.#append(line("final", clock(final.start), ...marked(final)));
+    const speaker = final.speaker ? [element("b", {}, voice(final))] : [];
+    this.#append(line("final", clock(final.start), ...speaker, ...marked(final)));
   }
 
   dropPartial() {

@@ -47,7 +47,7 @@ def tiny_transcribe(tiny_server):
 def test_every_format_of_reply_has_the_websockets_words_and_times(tiny_server, tiny_transcribe):
     low = soxr.resample(HARBOUR.samples, 16000, 11025)
     stereo = np.stack([low, low // 2], 1)
-    heard = asyncio.run(stream(tiny_server.url, [stereo.tobytes(), END], sample_rate=11025, channels=2))
+    heard = asyncio.run(stream(tiny_server.url, [stereo.tobytes(), END], sample_rate=11025, channels=2, recording=True))
     wav, finals = packed(stereo, "wav", "pcm_s16le", 11025), heard.of("final")
     assert tiny_transcribe(wav, language="en", prompt="Boats.", temperature=0).text == heard.text
     assert tiny_transcribe(wav, response_format="text") == heard.text + "\n"

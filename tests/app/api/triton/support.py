@@ -9,7 +9,7 @@ import tritonclient.grpc as triton
 import tritonclient.http
 
 from load_tests.triton import chunks, output
-from parley.app.speech.written_forms import bare
+from parley.app.speech.wording.bare import bare
 from parley.bench.speech import END, stream
 from tests.support.models import CLIPS
 

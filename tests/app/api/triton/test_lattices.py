@@ -19,7 +19,7 @@ from parley.app.api.triton.kaldi import lattice, symbols
 from parley.app.api.triton.kaldi.chunks import bare_words
 from parley.app.api.triton.kaldi.symbols import Lexicon, Symbols, read_words
 from parley.app.api.triton.kaldi.word_file import WordFile
-from parley.app.speech.written_forms import bare
+from parley.app.speech.wording.bare import bare
 from parley.deployments.directory.words import WordStore
 from parley.engines.speech.types import Alternative, Word
 from parley.engines.types import SetupError

@@ -21,7 +21,7 @@ from load_tests.cluster import eventually
 from load_tests.lost_finals import replay
 from load_tests.triton import CHUNK, chunks, inputs, output
 from parley.app.api.triton import rpc
-from parley.app.speech.written_forms import bare
+from parley.app.speech.wording.bare import bare
 from parley.bench import speech
 from tests.app.api.triton.support import Stream, best_path, finals, is_error, is_last, read_lattice, symbol_table
 from tests.support.local import counts

@@ -4,6 +4,8 @@ import functools
 import re
 import unicodedata
 
+from parley.app.speech.wording.redaction import REDACTED
+
 _SPOKEN = "%‰‱٪％&@#§"  # Unicode calls these punctuation, but each stands for a word
 _DASHES = "-–"
 
@@ -11,6 +13,8 @@ _DASHES = "-–"
 @functools.lru_cache(maxsize=1 << 16)
 def bare(word: str) -> str:
     """Lower case and without punctuation, but for what is spoken or is part of a word or a number. It may be empty."""
+    if REDACTED in word:
+        return REDACTED
     word = word.lower().replace("’", "'")
 
     def keep(mark: re.Match[str]) -> str:
