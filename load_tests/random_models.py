@@ -82,7 +82,7 @@ def save_tiny_recogniser(folder: Path) -> Path:
     model = transformers.ParakeetForCTC(
         transformers.ParakeetCTCConfig(encoder_config=shape, vocab_size=65, pad_token_id=64)
     )
-    model.ctc_head.bias.data[64] += 4.0
+    model.ctc_head.bias.data[64] += 4.5
     for parameter in model.ctc_head.parameters():  # as sure of its words as a real model, or they would be heard again
         parameter.data *= 16
     model.save_pretrained(folder)

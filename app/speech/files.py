@@ -13,7 +13,7 @@ from parley.app.speech.containers import Block
 from parley.app.speech.decoders import DecoderThread
 from parley.app.speech.sequences import Sequences
 from parley.app.speech.speakers import InTimeOrder, Likeness
-from parley.engines.speech.types import RATE, Done, Final, SpeechRequest, Word
+from parley.engines.speech.types import RATE, Done, Final, Saved, SpeechRequest, Word
 from parley.engines.types import Code, Failure, ParleyError, report
 
 
@@ -136,6 +136,9 @@ async def _turns(channels: Channels, labelled: bool) -> AsyncGenerator[Turn | En
             break
         if isinstance(event, Final):
             for turn in in_order.add(channel, Turn(event, channel if labelled else None)):
+                yield turn
+        elif isinstance(event, Saved) and event.checkpoint:
+            for turn in in_order.advance(channel, event.checkpoint.origin / RATE):
                 yield turn
     for turn in in_order.rest():
         yield turn

@@ -1,5 +1,6 @@
 """Who spoke, in a recording with a speaker on each channel. For the server and for `parley transcribe`."""
 
+import math
 import string
 from collections import deque
 from collections.abc import Generator, Iterable
@@ -89,11 +90,17 @@ class InTimeOrder(Generic[Turn]):
 
     def __init__(self, speakers: int) -> None:
         self._waiting = [deque[Turn]() for _ in range(speakers)]
+        self._silent_until = [-math.inf] * speakers
 
     def add(self, speaker: int, turn: Turn) -> list[Turn]:
         self._waiting[speaker].append(turn)
+        return self.advance(speaker, turn.start)
+
+    def advance(self, speaker: int, seconds: float) -> list[Turn]:
+        """No later turn of this speaker begins before this time."""
+        self._silent_until[speaker] = seconds
         ready = []
-        while all(self._waiting):
+        while any(turns and turns[0].start <= min(self._silent_until) for turns in self._waiting):
             ready.append(self._take_first())
         return ready
 

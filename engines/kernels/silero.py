@@ -54,6 +54,7 @@ class Network(NamedTuple):
     output_bias: float
     comfort_noise: np.ndarray  # in place of a dead frame
     dead_below: float
+    deaf_from: int  # the position from which frames are replaced
 
 
 class Scratch(NamedTuple):
@@ -133,7 +134,7 @@ def _read_frame(network: Network, batch: Batch, frame: int, inputs: np.ndarray, 
     start = stream[POSITION] + (frame - batch.bounds[number]) * FRAME - CONTEXT
     length = np.int64(CONTEXT + FRAME)
     resample_chunk(batch.resampler, data, stream[ORIGIN], start, length, inputs, samples)
-    if _is_dead(samples[:length], network.dead_below):
+    if start >= network.deaf_from and _is_dead(samples[:length], network.dead_below):
         copy(network.comfort_noise, samples)
     for i in range(CONTEXT + 1):
         samples[length + i] = samples[length - 2 - i]

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from parley.client import Done, Final, Partial
+from parley.client import ClientError, Done, Final, Partial
 from parley.commands import CommandError, audio, transcripts
 from parley.commands.hearing import FAILURES, Event, Hearing, complaint, stops_every_file
 from parley.terminal import complain, note
 
+BACKOFF_SECONDS = 0.5, 1, 2, 4, 8, *[15] * 40
 _AUDIO = "aac aif aifc aiff amr au caf flac m4a m4b mka mp2 mp3 mpga oga ogg opus sph w64 wav wave weba wma"
 _VIDEO = "3gp avi m4v mkv mov mp4 mpeg mpg webm wmv"
 SUFFIXES = frozenset(f".{name}" for name in f"{_AUDIO} {_VIDEO}".split())
@@ -70,6 +71,17 @@ def _tasks(folder: Path, output: Path, suffix: str, problems: list[str]) -> Iter
 
 
 def _run(hearing: Hearing, task: _Task, format: str, stopping: threading.Event) -> None:
+    """It waits for room on the server, which the folder's own jobs may have filled."""
+    for seconds in (*BACKOFF_SECONDS, None):
+        try:
+            return _transcribe(hearing, task, format, stopping)
+        except ClientError as error:
+            if error.code != "overloaded" or seconds is None or stopping.wait(seconds):
+                raise
+    return None
+
+
+def _transcribe(hearing: Hearing, task: _Task, format: str, stopping: threading.Event) -> None:
     with (
         audio.of_file(task.recording, False, hearing.language, hearing.speakers) as source,
         closing(hearing.events(source, recording=True)) as events,

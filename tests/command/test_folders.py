@@ -44,6 +44,14 @@ def test_results_go_under_a_chosen_folder(parley, tmp_path):
     assert has_the_turns(re.findall("Speaker (.): (.*)", (tmp_path / "out/may/call.txt").read_text()))
 
 
+def test_a_folder_waits_for_room_on_the_server(parley, server, tmp_path):
+    for name in "abc":
+        shutil.copy(TRAIN.path, tmp_path / f"{name}.flac")
+    key = "k" * 16
+    with server.ingress(api_keys=[{"name": "one", "key": key, "max_concurrent": 1}]) as url:
+        assert parley("transcribe", tmp_path, "--url", url, "--api-key", key).status == 0
+
+
 def test_an_option_that_no_file_can_have_stops_the_folder(parley, tmp_path):
     shutil.copy(TRAIN.path, tmp_path)
     status, _, err = parley("transcribe", tmp_path, "--redact", "pii")

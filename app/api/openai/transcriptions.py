@@ -90,12 +90,12 @@ def routes(settings: Settings, sequences: Sequences, decoders: Decoders) -> APIR
 
 
 def _read(form: FormData) -> TranscriptionRequest:
-    given: dict[str, Any] = {key.partition("[")[0]: value for key, value in form.items() if value != ""}
-    given |= {name: form.getlist(name) + form.getlist(f"{name}[]") for name in _LISTS}
+    pairs = [(key.partition("[")[0], value) for key, value in form.multi_items()]  # a list's are `key[]` or `key[0]`
+    given: dict[str, Any] = {key: value for key, value in pairs if value != ""}
+    given |= {name: [value for key, value in pairs if key == name] for name in _LISTS}
     given["hotwords"] += given.pop("keywords")
     if not isinstance(given.get("file"), UploadFile):
         raise invalid("file: the form needs the audio here, as a file.")
-    pairs = ((key.partition("[")[0], value) for key, value in form.multi_items())
     refuse_ignored(pairs, {*TranscriptionRequest.model_fields, *_LISTS, *_WITHOUT_EFFECT})
     body = parse(TranscriptionRequest, given | {"chunking_strategy": _chunking(form)})
     body.language = one_language(body.language, body.languages, "languages")

@@ -29,7 +29,8 @@ class Editor:
     def __init__(self, request: SpeechRequest) -> None:
         self.wording = request.wording
         self._is_recording = request.recording
-        self._follows_number = request.resume is not None  # nothing is known of the words before a checkpoint
+        # Nothing is known of the words before a checkpoint, or of those in a conversation's earlier sequence.
+        self._follows_number = request.resume is not None or request.admitted
         self._held: Final | None = None  # a recording's last final, until the next shows whether they join
         self._joins = 0  # by which later finals' numbers are lower
 

@@ -24,13 +24,19 @@ _MINUTES = r"(?:[1-5]\d|(?:oh|o|0) [1-9])"
 _MERIDIEM = r"(?:[ap]\.?m|[ap]\.? m|in the (?:morning|afternoon|evening)|at night)\b"
 _AMOUNT = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _DIGITS = r"(?:(?:double|triple) (?:\d|oh|o)|\d+|oh|o)"
-# As in "two twenty dollar bills", and in an amount after a comma.
-_ANOTHER_NUMBER = r" \d+ (?:dollar|euro|minute|hour|day|year) |[,.] \d\d+ (?:dollar|euro|percent)"
+_ANOTHER_NUMBER = "|".join(
+    [
+        r" \d+ (?:dollar|euro|minute|hour|day|year) ",  # two twenty dollar bills
+        r" \d\d (?:minutes|hours|days|weeks|months|years|business)\b| (?:10|15|20) dollars",  # five ten minutes
+        r"[,.] \d\d+ (?:dollar|euro|percent)|[,.] \d+ (?!thanks)(?:[a-z]{3,}s|people)\b",  # two, three, four accounts
+    ]
+)
+_NO_TIME = r"(?![,.]? (?:\d|oh\b|dollar|euro|percent|business|minutes|days|(?:\w+ )?(?:street|avenue|road|lane|drive)))"
 _NAME = r"[a-z\d]+(?:[._-][a-z\d]+)*"
 _DOMAIN = rf"{_NAME}(?: dot {_NAME})*?(?: dot |\.)(?:com|org|net|edu|gov|io|ai|info|co(?:(?: dot |\.)uk)?)"
 _MARKS = {"dot": ".", "underscore": "_", "dash": "-", "hyphen": "-", "at": "@"}
 _NO_MAILBOX = regex.compile(r"us|me|it|him|her|them|you|is|are|or|and|online|here|there|website|site|look|available")
-_MAIL_CUE = regex.compile(r"mail|address|yahoo|outlook|icloud|aol\b")
+_PROVIDER = regex.compile(r"@(?:\w*mail|yahoo|outlook|icloud|aol)\.")
 
 # From the tokens that a pattern matched and the line before them, to the tokens that take their place.
 Writer = Callable[[list[Token], str], list[Token]]
@@ -81,15 +87,21 @@ def _grouped(token: Token) -> str:
 def _address(tokens: list[Token], before: str) -> list[Token]:
     text = "".join(_MARKS.get(token.key, token.key) for token in tokens)
     mailbox, at, _ = text.partition("@")
-    is_mail = _MAIL_CUE.search(before[-60:] + text) or not mailbox.isalpha()
+    is_named = not before or before.endswith(("is ", "'s ", "to ", ", ", ". ", "mail ", "use "))
+    is_mail = not mailbox.isalpha() or _PROVIDER.search(text) or is_named
     if at and (_NO_MAILBOX.fullmatch(mailbox) or not is_mail):  # visit us at example dot com
         return tokens
     return _done(tokens, text) if len(tokens) > 1 else tokens
 
 
 def _decimal(tokens: list[Token], _before: str) -> list[Token]:
-    text = f"{_grouped(tokens[0])}.{_digits(tokens[2:])}"
+    whole, fraction = ("0", tokens[1:]) if tokens[0].key == "point" else (_grouped(tokens[0]), tokens[2:])
+    text = f"{whole}.{_digits(fraction)}"
     return [merged(tokens, text, text)]
+
+
+def _price(tokens: list[Token], _before: str) -> list[Token]:
+    return _done(tokens, ".".join(token.key for token in tokens))
 
 
 def _time(tokens: list[Token], _before: str) -> list[Token]:
@@ -153,8 +165,7 @@ def _money(tokens: list[Token], _before: str) -> list[Token]:
     text = f"{int(amount.key):,}" if amount.key.isdecimal() and len(amount.key) < 16 else amount.key
     if rest[0] is not unit:
         text += f" {rest[0].key}"
-    if rest[-1] is not unit:
-        text += f".{rest[-2].key:0>2}"
+    text += "".join(f".{cents.key:0>2}" for cents in rest if cents.is_number)
     return _done(tokens, SYMBOLS[unit.key.removesuffix("s")] + text)
 
 
@@ -185,14 +196,17 @@ _RULES = [
     _rule(rf"(?:[a-z] )*{_NAME}(?: (?:dot|underscore|dash|hyphen) {_NAME}| \d+)* at {_DOMAIN}", _address),
     _rule(rf"(?!(?:the|a|at)\b){_DOMAIN}", _address),
     _rule(r"\d+ point \d+(?: (?:\d|oh|o))*|\d+ point (?:oh|o)(?: (?:\d|oh|o))+", _decimal),
+    _rule(r"point \d(?: \d)*(?= percent)", _decimal),
     _rule(rf"{_HOUR}(?: {_MINUTES})?(?= (?:to {_HOUR}(?: {_MINUTES})? )?{_MERIDIEM}| o'clock)", _time),
-    _rule(rf"(?<=\b(?:at|by|until|till) ){_HOUR} [1-5][05](?![,.]? (?:\d|oh\b|dollar|euro|percent))", _time),
+    _rule(r"(?<!\d )\d\d? \d\d(?= (?:a|per) (?:month|week|year)\b)", _price),
+    _rule(rf"(?<=\b(?:at|by|until|till) ){_HOUR} [1-5][05]{_NO_TIME}", _time),
+    _rule(rf"(?<!(?:\d|\boh|number|room|code|extension)(?: is)?[,.]? ){_HOUR} (?:15|30|45){_NO_TIME}", _time),
     _rule(r"(?<=# )[ap]\.? m", _meridiem),
     _rule(rf"(?<=\b{_MONTH}(?: the)?(?: {_DAY})?,? ){_YEAR}(?! \d)", _year),
     _rule(rf"{_MONTH}(?: the)? {_DAY}(?! (?:\d\d?\b|oh\b|dollar|euro|percent))", _month_and_day),
     _rule(rf"{_DAY}(?= of {_MONTH}\b)", _day),
     _rule(rf"(?<!(?:\d|\boh)[,.]? ){_YEAR}(?![,.]? (?:\d|oh\b|dollar|euro))", _year),
     _rule(rf"{_DIGITS}(?:(?!{_ANOTHER_NUMBER})[,.]? (?:dash )?{_DIGITS})+", _digit_string),
-    _rule(rf"{_AMOUNT}(?: \w+illion)? (?:dollar|euro)s?(?:,? (?:and )?\d\d? cents?)?", _money),
+    _rule(rf"{_AMOUNT}(?: \w+illion)? (?:dollar|euro)s?(?:,? (?:and )?\d\d? cents?| \d\d(?=[,.]|$))?", _money),
     _rule(rf"{_AMOUNT} (?:percent|per cent)", _percentage),
 ]

@@ -19,22 +19,37 @@ from parley.engines.speech.types import Secret, Word
 REDACTED = "[REDACTED]"
 MIN_SECRET_DIGITS = 3  # a card's security code
 MAX_PHONE_DIGITS = 11
+SSN_DIGITS = 9
+CARD_DIGITS = 15, 16
 MAX_BRIDGE = 2  # words between two parts of one number
-CUE_WORDS = 5  # before a number, in which it may be named
+NEAR_WORDS = 8  # within which a name, or a secret, makes the next number secret
 # A model that finds the language itself may write digits in any of these.
 OTHER_LANGUAGES = "es", "fr", "de", "pt", "it", "nl", "da"
 
 _MONTHS = frozenset(MONTHS.split())
-_DIGIT_LIKE = re.compile(r"oh?|double|triple|nought|to|too|for|won|ate")  # the last five are misheard digits
-_BRIDGE = re.compile(rf"{_DIGIT_LIKE.pattern}|u[hm]+|erm?|ah|and|then|dash|hyphen|slash|point|dot|of|the|[b-z]|[-–/]?")
+_PART_OF_DIGITS = {"oh": 1, "o": 1, "nought": 1, "double": 1, "triple": 2}  # and how many each adds
+_MISHEARD_DIGITS = "to", "too", "for", "won", "ate"
+_BETWEEN_DIGITS = "and then dash hyphen slash point dot space of the okay ok yeah yes no sorry like ah"
+_BRIDGE = re.compile(
+    "|".join([*_PART_OF_DIGITS, *_MISHEARD_DIGITS, *_BETWEEN_DIGITS.split(), "u[hm]+|erm?|[b-z]|[-–/]?"])
+)
+_PLURAL_DIGIT = re.compile(r"(zeroe?|two|three|four|five|sixe|seven|eight|nine)s")
 _UNIT = re.compile(r"(dollar|euro|pound|cent|buck)s?|percent|[ap]\.?m|o'clock")
-_OF_A_NUMBER = re.compile(rf"{_UNIT.pattern}|[ap]|per|years?|in|at|number|is|was|it's|that's|apartment|unit|age|by")
+_COUNTED = re.compile(
+    r"(?!thanks|years|ones)[a-z]{3,}s|more|other|different|business|people|second|moment|minute|thing"
+)
 _MEASURE = re.compile(r"[$€£][\d,.]+|[\d,.]+%|\d\d?:\d\d([ap]\.?m)?|\d\d?[ap]\.?m")
-_CUES = {
-    "pci": re.compile(r"card|visa|mastercard|amex|cv[vc]2?|expir\w+|valid|security"),
-    "ssn": re.compile(r"social|ssn"),
-    "other": re.compile(r"(tele)?phone|mobile|cell|zip|postal|postcode|extension|order|ticket|flight|room|born|birth"),
+# What the words before a number may say of it.
+_NAMES = {
+    "pci": re.compile(r"\b(cv[vc]2?|expir\w+|valid|(?<!zip )(?<!postal )code('s)?|card number)\b"),
+    "ssn": re.compile(r"\b(social|ssn)\b"),
 }
+_CARD = re.compile(r"\b(card|visa|mastercard|amex)\b")
+_SOMETHING_ELSE = re.compile(
+    r"\b((phone|telephone|mobile|cell|extension)( number)?|(zip|postal)( code)?|postcode|(order|ticket|flight) number"
+    r"|born( in| on)?|date of birth)( is| was)?$"
+)
+_SHAPES = {"pci": re.compile(r"\d{4}[- ]\d{4}"), "ssn": re.compile(r"\d{3}[- ]\d\d[- ]\d{4}")}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +59,11 @@ class _Run:
     before: list[Token]
     tokens: list[Token]
     after: list[Token]
-    is_open: bool  # more of it may be in another segment
+    is_open: bool  # more of it may be in another segment, or after a few words
 
     @property
     def digits(self) -> int:
-        return sum(sum(map(str.isdigit, token.key)) or _is_digit_like(token) for token in self.tokens)
+        return sum(map(_digit_count, self.tokens))
 
     @property
     def has_month(self) -> bool:
@@ -64,7 +79,8 @@ class _Run:
             return not any(each.key in _MONTHS for each in self.before[-2:])
         if self.is_open or token.tail or not re.fullmatch(r"(\d|10)(rd|th)?", token.key):
             return False
-        return not any(_OF_A_NUMBER.fullmatch(each.key) for each in (*self.before[-1:], *self.after[:1]))
+        counted = self.after[0].key
+        return not _UNIT.fullmatch(counted) and bool(_COUNTED.fullmatch(counted) or not token.key.isdigit())
 
     @property
     def is_measure(self) -> bool:
@@ -76,58 +92,54 @@ class _Run:
         return bool(numbers) and (all(map(_MEASURE.fullmatch, numbers)) or (has_unit and is_short))
 
     @property
-    def cues(self) -> set[str]:
-        """The kinds of number that its own sentence names, just before it."""
-        sentence = itertools.takewhile(lambda token: token.tail in ("", ",", ":"), reversed(self.before[-CUE_WORDS:]))
-        keys = [token.key for token in sentence]
-        if "social" in keys:
-            keys = [key for key in keys if key != "security"]
-        return {kind for kind, cue in _CUES.items() if any(map(cue.fullmatch, keys))}
+    def lead(self) -> str:
+        """The words just before it, with their commas."""
+        return " ".join(token.key + token.tail for token in self.before[-NEAR_WORDS:])
 
     def is_secret(self, kinds: Collection[Secret]) -> bool:
         if self.is_harmless_count:
             return False
         if "numbers" in kinds:
             return True
-        if self.is_measure:
+        lead = self.lead
+        keys = " ".join(token.key for token in self.tokens)
+        if "pci" not in kinds and _CARD.search(lead) and self.digits in CARD_DIGITS:
             return False
-        cues = self.cues
-        if cues.intersection(kinds):
+        if any(_SHAPES[kind].search(keys) for kind in kinds):
             return True
-        if "pci" in cues and self.digits > MAX_PHONE_DIGITS:
+        if _SOMETHING_ELSE.search(lead) and self.digits <= MAX_PHONE_DIGITS:
             return False
-        if cues - {"pci"} and self.digits <= MAX_PHONE_DIGITS:
+        if any(_NAMES[kind].search(lead) for kind in kinds):
+            return True
+        if self.is_measure or (_NAMES["ssn"].search(lead) and self.digits == SSN_DIGITS):
             return False
         if self.has_month:  # with a day, it is no card's expiry
             return "pci" in kinds and not any(token.key.endswith(("st", "nd", "rd", "th")) for token in self.tokens)
-        return self.is_open or self.digits >= MIN_SECRET_DIGITS
+        return self.is_open or self.digits >= MIN_SECRET_DIGITS or ("pci" in kinds and bool(_CARD.search(lead)))
 
 
 def redacted(words: list[Word], kinds: Collection[Secret], follows_number: bool, is_final: bool) -> list[Word]:
     """`follows_number` says that the segment before may have ended within one."""
     tokens = reading.read(list(map(_without_numeral_alternatives, words)))
     settled = len(tokens) if is_final else len(tokens) - 1  # a partial's last word may be half of one
-    result = list(tokens)
-    for start, end in reversed(_runs(tokens, follows_number)):
-        is_open = _only_bridges(tokens[end:settled]) or (follows_number and _only_bridges(tokens[:start]))
-        run = _Run(tokens[:start], tokens[start:end], tokens[end:], is_open)
-        if run.is_secret(kinds):
-            result[start:end] = [reading.merged(run.tokens, "", REDACTED)]
-    return reading.write(result)
+    secrets: list[tuple[int, int]] = []
+    for start, end in _runs(tokens, follows_number):
+        may_go_on = _only_bridges(tokens[end:settled])
+        goes_on = start - secrets[-1][1] <= NEAR_WORDS if secrets else follows_number and _only_bridges(tokens[:start])
+        if _Run(tokens[:start], tokens[start:end], tokens[end:], may_go_on or goes_on).is_secret(kinds):
+            secrets.append((start, end))
+    for start, end in reversed(secrets):
+        tokens[start:end] = [reading.merged(tokens[start:end], "", REDACTED)]
+    return reading.write(tokens)
 
 
 def ends_within_number(words: list[Word]) -> bool:
-    last = reading.read(words[-2 * MAX_BRIDGE :])
-    return any(token.is_number or token.key in _MONTHS or _is_foreign_digit(token.key) for token in last[-MAX_BRIDGE:])
+    last = reading.read(words[-2 * MAX_BRIDGE :])[-MAX_BRIDGE:]
+    return any(_digit_count(token) or token.key in _MONTHS for token in last)
 
 
 def _runs(tokens: list[Token], follows_number: bool) -> list[tuple[int, int]]:
-    numerals = [_is_numeral(token) for token in tokens]
-    for is_foreign, group in itertools.groupby(range(len(tokens)), lambda index: _is_foreign_digit(tokens[index].key)):
-        indices = list(group)
-        if is_foreign and (len(indices) >= MIN_SECRET_DIGITS or (follows_number and len(indices) == len(tokens))):
-            numerals[indices[0] : indices[-1] + 1] = [True] * len(indices)
-
+    numerals = _numerals(tokens, follows_number)
     runs: list[tuple[int, int]] = []
     for index, token in enumerate(tokens):
         if not (numerals[index] or token.key in _MONTHS):
@@ -140,15 +152,24 @@ def _runs(tokens: list[Token], follows_number: bool) -> list[tuple[int, int]]:
     return [_widened(tokens, start, end) for start, end in runs]
 
 
+def _numerals(tokens: list[Token], follows_number: bool) -> list[bool]:
+    """Some words are digits only in a row with others, as "oh" is, and Danish "to"."""
+    numerals = [_is_numeral(token) for token in tokens]
+    english = [token.is_number or token.key in _PART_OF_DIGITS for token in tokens]
+    foreign = [_is_foreign_digit(token.key) for token in tokens]
+    for candidates in (english, foreign):
+        for is_row, group in itertools.groupby(range(len(tokens)), candidates.__getitem__):
+            row = list(group)
+            continues = follows_number and row[0] == 0 and len(row) >= min(2, len(tokens))
+            if is_row and (continues or len(row) >= MIN_SECRET_DIGITS or any(numerals[index] for index in row)):
+                numerals[row[0] : row[-1] + 1] = [True] * len(row)
+    return numerals
+
+
 def _widened(tokens: list[Token], start: int, end: int) -> tuple[int, int]:
-    """Digits that are read out take in a word at each end that may be one too."""
-    if sum(len(token.key) == 1 for token in tokens[start:end]) < 2:
-        return start, end
-    if start and _DIGIT_LIKE.fullmatch(tokens[start - 1].key):
-        start -= 1
-    if end < len(tokens) and tokens[end].key in ("oh", "o"):
-        end += 1
-    return start, end
+    """Digits that are read out take in a word before them that may be one too."""
+    is_read_out = sum(len(token.key) == 1 for token in tokens[start:end]) >= 2
+    return (start - 1 if start and is_read_out and tokens[start - 1].key in _MISHEARD_DIGITS else start), end
 
 
 def _only_bridges(tokens: list[Token]) -> bool:
@@ -157,11 +178,13 @@ def _only_bridges(tokens: list[Token]) -> bool:
 
 def _is_numeral(token: Token) -> bool:
     is_compound = "-" in token.key and reading.has_numeral(token.key)  # a five-dollar fee
-    return token.is_number or token.key in SCALES or is_compound
+    return token.is_number or token.key in SCALES or is_compound or bool(_PLURAL_DIGIT.fullmatch(token.key))
 
 
-def _is_digit_like(token: Token) -> bool:
-    return bool(_DIGIT_LIKE.fullmatch(token.key)) or _is_foreign_digit(token.key)
+def _digit_count(token: Token) -> int:
+    if token.is_number:
+        return sum(map(str.isdigit, token.key))
+    return _PART_OF_DIGITS.get(token.key, int(token.key in _MISHEARD_DIGITS or _is_foreign_digit(token.key)))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -11,6 +11,7 @@ from parley.engines.speech.types import Word
 
 MONTHS = "january february march april may june july august september october november december"
 SCALES = frozenset(["hundred", "thousand", "million", "billion", "trillion"])
+_LARGE = SCALES - {"hundred", "thousand"}
 _CARDINALS = """one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety"""
 _ORDINALS = """first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth
@@ -21,6 +22,7 @@ _DIGITS = dict(zip(["zero", *_CARDINALS.split()], "0123456789", strict=False)) |
 _DETERMINERS = """a an the this that which each every any no some another other new old same right wrong last next only
     good better best different little big first second"""
 _BEFORE_A_PRONOUN = frozenset(_DETERMINERS.split())
+_AFTER_ONE = re.compile(r"(hundred|thousand|\w+illion (dollars|euros))\b")  # but not "thanks a million"
 _PUNCTUATED = re.compile(r"""([“"'(\[¿¡]*)(.*?)([.,;:!?…”"')\]]*)""", re.DOTALL)
 
 
@@ -64,7 +66,7 @@ def read(words: list[Word]) -> list[Token]:
         keys = [token.key for token in tokens[found.start : end]]
         if keys[0] in SCALES:  # a few hundred
             continue
-        if keys[-1].endswith("illion") and not any(key.endswith(("illion", "thousand")) for key in keys[:-1]):
+        if keys[-1] in _LARGE and not any(key.endswith(("illion", "thousand")) for key in keys[:-1]):
             end -= 1  # 5 million is easier to read
             digits = str(int(digits) // text_to_num.text2num(keys[-1], "en"))
         tokens[found.start : end] = [replace(merged(tokens[found.start : end], digits, None), is_spelled=True)]
@@ -107,20 +109,20 @@ class _Candidate(text_to_num.Token):
         self._after = [token.key for token in tokens[index + 1 : index + 4]]
 
     def text(self) -> str:
-        is_one = self.token.key == "a" and self._after[:1] in (["hundred"], ["thousand"])
+        is_one = self.token.key == "a" and _AFTER_ONE.match(" ".join(self._after))
         return "one" if is_one else self.token.key
 
     def nt_separated(self, previous: "_Candidate") -> bool:
         if previous.token.key == "hundred" and self.token.key in _DIGITS and self._after and self._after[0] in _DIGITS:
             return True  # one eight hundred, five five five
-        goes_on = previous.token.tail == "," and previous.token.key in SCALES - {"hundred"}
+        goes_on = previous.token.tail == "," and previous.token.key in SCALES and not SCALES.isdisjoint(self._after[:2])
         return bool(previous.token.tail) and not goes_on
 
     def not_a_number_part(self) -> bool:
         if self.token.key == "and":  # but not in "between one hundred and two hundred"
             next_scale = next((key for key in self._after if key in SCALES), None)
             return self._before not in SCALES or next_scale == self._before
-        if self.token.key == "second" and self._after and self._after[0] in ("call", "delay", "pause", "wait", "video"):
+        if self.token.key == "second" and self._before in ("thirty", "sixty", "ninety") and not self.token.tail:
             return True
         return not all(part in _NUMBER_WORDS for part in self.text().split("-"))
 
@@ -140,6 +142,8 @@ def _is_pronoun(tokens: list[Token], index: int) -> bool:
         return False
     before = tokens[index - 1] if index else None
     after = tokens[index + 1 : index + 3]
+    if [each.key for each in after] == ["am", "i"]:
+        return True
     if before and before.core.lower() in _BEFORE_A_PRONOUN and not before.tail:
         digits_after = list(itertools.takewhile(lambda each: each.is_number or each.key == "oh", after))
         return len(digits_after) < 2 and not (after and re.match(r"dollar|euro|cent|percent|[ap]\.?m$", after[0].key))

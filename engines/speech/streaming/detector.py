@@ -22,6 +22,7 @@ FRESH_STATE = bytes(STATE_BYTES)
 STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 # The digital silence of a gated line leaves Silero deaf to the next sentence, so it hears a faint noise there instead.
 DEAD_BELOW = 1e-4  # how far a frame's samples stray from its first
+DEAF_FROM = 16 * FRAME  # a stream's first half second cannot hold enough silence for that
 COMFORT_NOISE = np.random.RandomState(0).normal(0, 3e-4, CONTEXT + FRAME).astype(np.float32)
 
 
@@ -68,8 +69,8 @@ class TorchDetector:
         state = np.frombuffer(before, "<f4").reshape(STATE_SHAPE)
         scores = []
         states = bytearray()
-        for frame in torch.from_numpy(resample(excerpt)).unfold(0, CONTEXT + FRAME, FRAME):
-            is_dead = (frame - frame[0]).abs().max() < DEAD_BELOW
+        for number, frame in enumerate(torch.from_numpy(resample(excerpt)).unfold(0, CONTEXT + FRAME, FRAME)):
+            is_dead = excerpt.start + number * FRAME >= DEAF_FROM and (frame - frame[0]).abs().max() < DEAD_BELOW
             score, state = self._score(torch.from_numpy(COMFORT_NOISE) if is_dead else frame, state)
             scores.append(score)
             states += state.tobytes()

@@ -17,6 +17,7 @@ from parley.engines.speech.streaming.detector import (
     COMFORT_NOISE,
     CONTEXT,
     DEAD_BELOW,
+    DEAF_FROM,
     FRAME,
     FRESH_STATE,
     STATE_BYTES,
@@ -140,6 +141,7 @@ def _pack(weights: dict[str, torch.Tensor]) -> silero.Network:
         output_bias=weights["final_conv.bias"].item(),
         comfort_noise=COMFORT_NOISE,
         dead_below=DEAD_BELOW,
+        deaf_from=DEAF_FROM,
     )
 
 

@@ -13,6 +13,7 @@ from openai.types.audio import TranscriptionDiarized
 
 from parley import Client, Final
 from parley.app.speech import subtitles
+from parley.app.speech.speakers import InTimeOrder
 from parley.client.types import Word
 from tests.app.api.test_deepgram import everything, listening
 from tests.support.audio import by_libsndfile, packed
@@ -49,6 +50,13 @@ def test_openais_client_gets_both_speakers_whole_and_streamed(transcribe):
 )
 def test_text_and_subtitles_name_the_speakers(transcribe, kind, line):
     assert has_the_turns(re.findall(line, transcribe(CALL, response_format=kind, extra_body={"diarize": True})))
+
+
+def test_a_turn_does_not_wait_for_a_silent_speaker():
+    in_order = InTimeOrder(2)
+    first, second = (Final(0, "a", start, start + 1, []) for start in (1, 9))
+    assert in_order.add(0, first) == in_order.add(0, second) == []
+    assert in_order.advance(1, 5) == [first] and in_order.rest() == [second]
 
 
 def test_cues_are_in_order_where_speakers_overlap():

@@ -61,6 +61,7 @@ async def test_a_recordings_number_is_one_word_with_its_times(server, samples, o
 @pytest.mark.parametrize("kind", ["numbers", "pci", "ssn"])
 def test_a_file_has_no_secret(server, samples, kind):
     assert is_clean([as_file(server, samples, redact=kind, numerals=True)["text"]])
+    assert is_clean([as_file(server, samples, **{"redact[0]": kind})["text"]])
 
 
 async def test_no_message_of_a_websocket_has_a_secret_and_nor_has_the_log(server, samples, caplog):

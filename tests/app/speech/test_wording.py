@@ -85,6 +85,13 @@ def said(*texts, **options):
         ("j o e ninety nine at Gmail.com", "joe99@gmail.com"),
         ("visit us at harper dot org", "visit us at harper.org"),
         ("ten, twenty, thirty people", "10, 20, 30 people"),
+        ("a five-million dollar policy", "a $5,000,000 policy"),
+        ("a million dollars, or point five percent", "$1 million, or 0.5%"),
+        ("forty five dollars fifty.", "$45.50."),
+        ("nineteen ninety nine a month", "19.99 a month"),
+        ("three thirty tomorrow, in room three thirty", "3:30 tomorrow, in room 330"),
+        ("at one twenty Oak Street", "at 120 Oak Street"),
+        ("a thirty second hold", "a 30 second hold"),
         ("press one for sales", "press 1 for sales"),
     ],
 )
@@ -103,6 +110,8 @@ def test_spoken_forms_are_written(spoken, written, option):
         "Can you send me a new one?",
         "which one would you like",
         "no one knows",
+        "which one am I",
+        "my email address changed at chase.com",
         "just one second",
         "you may first ask",
         "hundreds of people and a few thousand more",
@@ -116,6 +125,17 @@ def test_spoken_forms_are_written(spoken, written, option):
 )
 def test_other_words_stay(text):
     assert said(text, smart_format=True) == text == said(text, numerals=True)
+
+
+def test_two_numbers_side_by_side_stay_two():
+    spoken = (
+        "five ten minutes",
+        "two thousand, three days ago",
+        "two, three, four accounts",
+        "four one one oh. Two people",
+    )
+    written = "five 10 minutes | 2000, three days ago | two, three, four accounts | 4110. Two people"
+    assert said(*spoken, smart_format=True) == written
 
 
 def test_a_written_form_spans_its_words_and_no_alternative_reaches_into_it():
@@ -161,6 +181,15 @@ def test_no_checkpoint_passes_a_final_that_is_held():
         ("numbers", "One of them has two cards, so a new one in a second", None),
         ("numbers", "es cuatro uno uno dos gracias", "es # gracias"),
         ("pci", f"my card is {CARD} and it expires May twenty seven", "my card is # and it expires #"),
+        ("numbers", "it is double oh seven thanks", "it is # thanks"),
+        ("numbers", "four yes seven okay transfer ten from checking", "# okay transfer # from checking"),
+        ("pci", "it's four oh oh thanks", "it's # thanks"),
+        ("pci", "I placed the order with 4111 1111, sorry, 2222 thanks", "I placed the order with # thanks"),
+        ("pci", "the security code on the order is 123.", "the security code on the order is #."),
+        ("pci", "my zip is 94110, code's 123.", "my zip is 94110, code's #."),
+        ("pci", "four one one, let me see, twenty two it says", "#, let me see, # it says"),
+        ("pci", "The expiration date is 10:25.", "The expiration date is #."),
+        ("ssn", "I'm on my cell, it's 123-45-6789.", "I'm on my cell, it's #."),
         ("pci", "4111-1111-1111-1111, 12/27 yes", "# yes"),
         ("pci", "it's one two three, I think", "it's #, I think"),
         ("pci", "I paid a hundred and five dollars at nine thirty AM on May 3rd", None),
@@ -196,6 +225,10 @@ def test_no_digit_gets_out_wherever_the_pauses_fall(kind, digits, marks, recordi
             events = Partial(number, timed(" ".join(words[:count]))), Tentative(" ".join(words[:count]))
             shown += [edited.text for event in events for edited in editing.edit(event)]
     assert shown[0].endswith("thank you") and not re.search("|".join([r"\d", *DIGITS]), " ".join(shown))
+
+
+def test_zeros_go_on_from_segment_to_segment():
+    assert said("four oh oh oh", "oh oh", "oh", "oh two", redact=("pci",)) == " | ".join(["[REDACTED]"] * 4)
 
 
 def test_no_alternative_has_a_secret():

@@ -59,10 +59,10 @@ def test_the_kernels_detect_in_every_format_what_the_plain_path_does():
 
 @pytest.mark.parametrize("level", [0, 8])
 def test_a_dead_line_is_heard_as_faint_noise_on_both_paths(level):
-    dead = replace(CLIPS["train"], samples=np.full(9 * FRAME, level, "i2"))
+    dead = replace(CLIPS["train"], samples=np.full(30 * FRAME, level, "i2"))
     noise = Excerpt(format_of(RATE, "pcm_f32le"), bytearray(COMFORT_NOISE), 0, 0, len(COMFORT_NOISE))
     for use_kernels in (True, False):
-        ours, expected = load_frontend(use_kernels).detector.score([frames_of(dead, 2, 3), noise], [FRESH_STATE] * 2)
+        ours, expected = load_frontend(use_kernels).detector.score([frames_of(dead, 20, 21), noise], [FRESH_STATE] * 2)
         assert ours == expected
 
 
