@@ -26,7 +26,7 @@ from parley.app.speech.sockets import Dialect
 from parley.engines.types import Failure
 
 # The routes that start a job whatever they are sent. Without a model in the path, any of the task's may be meant.
-_TEXT = re.compile(r"/v2/models/(?P<model>.+?)(/versions/1)?/generate(_stream)?|/v1/(chat/)?completions")
+_TEXT = re.compile(r"/v2/models/(?P<model>.+?)(/versions/1)?/generate(_stream)?|/v1/(chat/)?completions|/v1/responses")
 _SPEECH = re.compile(r"/v2/models/(?P<model>.+)/stream|/v1/listen")
 # In a query. A resume frees a place, and no lag keeps it or a recording out.
 _MAY_BE_EXEMPT = re.compile(rb"resume|recording|options|%")

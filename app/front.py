@@ -23,7 +23,7 @@ from parley.app.api.deepgram import websocket as deepgram
 from parley.app.api.native import websocket as native
 from parley.app.api.openai import replies as openai_replies
 from parley.app.api.openai import routes as openai
-from parley.app.api.openai import speech, transcriptions
+from parley.app.api.openai import speech, tokens, transcriptions
 from parley.app.api.openai.realtime import routes as realtime
 from parley.app.api.triton import rest, rpc
 from parley.app.api.triton.calls import Calls
@@ -89,7 +89,8 @@ class Front:
         self.http.include_router(page.routes())
         self.http.include_router(self._scrape)
         self.http.include_router(generate.routes(settings, bodies, jobs, self._triton.statistics))
-        self.http.include_router(openai.routes(settings, bodies, jobs))
+        self.http.include_router(openai.routes(settings, bodies, jobs, workers))
+        self.http.include_router(tokens.routes(settings, bodies, jobs))
         self.http.include_router(transcriptions.routes(settings, sequences, decoders))
         self.http.include_router(speech.routes(settings, bodies, self._syntheses))
         self.http.include_router(speak.routes(settings, bodies, self._syntheses))
@@ -200,4 +201,5 @@ def _error(scope: Scope, failure: Failure, status: int, headers: dict[str, str] 
 def _error_body(path: str, failure: Failure) -> dict[str, Any]:
     if path in ("/v1/speak", "/v1/listen"):
         return deepgram_errors.error_body(failure)
-    return openai_replies.error_body(failure) if path.startswith("/v1/") else generate.error_body(failure)
+    is_openais = path.startswith("/v1/") or path in ("/tokenize", "/detokenize")
+    return openai_replies.error_body(failure) if is_openais else generate.error_body(failure)

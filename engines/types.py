@@ -147,6 +147,7 @@ class Load:
     blocks_in_use: int = 0
     blocks: int = 0
     lagging: bool = False  # work that has deadlines keeps missing them
+    context_length: int | None = None  # of a text model
 
 
 @dataclass(frozen=True, slots=True)

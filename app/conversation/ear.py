@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from parley.app.conversation.endings import Patience
 from parley.app.conversation.items import new_id
 from parley.app.conversation.turns import Added, Began, Ended, TurnEvent, Turns
+from parley.app.speech import files
 from parley.app.speech.sequences import Sequence, Sequences
 from parley.engines.speech.types import Done, Final, SpeechRequest
 from parley.engines.types import Failure, ParleyError, report
@@ -68,20 +69,8 @@ class Ear:
     async def transcribe(self, audio: bytes) -> str:
         """A recording apart from the stream, in the same format."""
         assert self._listening
-        request = replace(self._listening.request, admitted=True, recording=True, upload=True, tentative=False)
-        sequence = await self._sequences.open(replace(request, correlation_id=new_id("item")))
-        try:
-            sequence.feed(audio)
-            sequence.end()
-            texts = []
-            while not isinstance(event := await sequence.receive(), Done):
-                if isinstance(event, Failure):
-                    raise ParleyError(event.code, event.message)
-                if isinstance(event, Final):
-                    texts.append(event.text)
-            return " ".join(texts)
-        finally:
-            sequence.close()
+        request = replace(self._listening.request, admitted=True, correlation_id=new_id("item"))
+        return await files.text_of_samples(audio, self._sequences, request)
 
     def close(self) -> None:
         if self._receiving:

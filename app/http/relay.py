@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from fastapi import Response
@@ -16,6 +16,11 @@ from parley.engines.types import Failure, ParleyError
 logger = logging.getLogger("parley")
 
 MAX_UNSENT = 32  # events of one reply, if they are small
+
+
+class NamedEvent(NamedTuple):
+    name: str
+    data: Any
 
 
 class Relay(Response):
@@ -109,6 +114,8 @@ async def _wait_for_disconnect(receive: Receive) -> None:
 
 
 def _event(data: Any) -> bytes:
+    if isinstance(data, NamedEvent):
+        return f"event: {data.name}\n".encode() + _event(data.data)
     return b"data: " + (data if isinstance(data, bytes) else msgspec.json.encode(data)) + b"\n\n"
 
 

@@ -209,6 +209,7 @@ class TritonFields(OptionFields):
     timeout: int | None = _option("`deadline_seconds` in microseconds; 0 is none.", ge=0, lt=2**64)
     exclude_input_in_output: bool | None = _option("The opposite of `echo`.")
     return_log_probs: bool | None = _option("Adds `cum_log_probs` and `output_log_probs`.")
+    return_cumulative_logprob: bool | None = _option("Adds `cumulative_logprob`, as the vLLM backend names it.")
     return_num_input_tokens: bool | None = _option("Adds `num_input_tokens`.")
     return_num_output_tokens: bool | None = _option("Adds `num_output_tokens`.")
     return_perf_metrics: bool | None = _option(

@@ -54,7 +54,7 @@ _ON_EVERY_ROUTE = {
     r"stop_token_ids": Feature("this option: use `end_id` or `stop`"),
     r"use_beam_search": Feature("this option: use `beam_width`"),
     r"documents": Feature("this spelling: put them in `chat_template_kwargs`"),
-    r"(?:allowed|(?:prompt_)?logprob)_token_ids|truncate_prompt_tokens|continue_final_message": Feature(_VLLM),
+    r"(?:allowed|(?:prompt_)?logprob)_token_ids|truncate_prompt_tokens": Feature(_VLLM),
     r"logits_processors|repetition_detection|watermarking|vllm_xargs|extra_args|(?:kv|ec)_transfer_params": Feature(
         _VLLM
     ),
@@ -65,6 +65,7 @@ _ON_EVERY_ROUTE = {
     r"detokenize": Feature(_VLLM, off=(True,)),
 }
 _ON_RAW_PROMPTS = {
+    r"continue_final_message": Feature("this option without `messages`: a prompt is always continued"),
     r"add_special_tokens": Feature("a text prompt without its special tokens: send tokens instead", off=(True,)),
 }
 _ON_OPENAI_ROUTES = {
@@ -85,7 +86,7 @@ _ON_OPENAI_ROUTES = {
 _ON_CHATS = {r"add_special_tokens": Feature("special tokens beyond the chat template's")}
 _ON_TRITON_ROUTES = {
     r"best_of": Feature("this option: use `beam_width`", off=(0, 1)),
-    r"return_(?:logprobs|cumulative_logprob)": Feature("this spelling: use `return_log_probs`"),
+    r"return_logprobs": Feature("this spelling: use `return_log_probs`"),
     r"logprobs": Feature("this spelling: use `return_log_probs`"),
     r"embedding_request": Feature("embeddings"),
 }

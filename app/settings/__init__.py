@@ -1,5 +1,6 @@
 """Parley's part of `serve_config.yaml`: everything under `args`."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
@@ -35,6 +36,7 @@ __all__ = [
 # TensorRT-LLM's inner model, which takes and gives tokens. Whatever answers as one of its outer ones is that too.
 TOKENS_MODEL = "tensorrt_llm"
 OUTER_MODELS = ("ensemble", "tensorrt_llm_bls")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # a model answers to that too, but not to a path on the server
 
 
 class Settings(Section):
@@ -149,6 +151,9 @@ class Settings(Section):
             return names[asked]
         if asked in self.names():
             raise invalid(f"Model {asked!r} does not {task}.{did_you_mean(asked, names)}")
+        for name, model in self.models.items():
+            if name in names and asked == model.source and _HUB_NAME.fullmatch(asked):
+                return name
         raise ParleyError(Code.UNKNOWN_MODEL, f"Request for unknown model: {shown(asked)}.{did_you_mean(asked, names)}")
 
     def realtime_model(self, task: str) -> str:

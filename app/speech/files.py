@@ -96,6 +96,16 @@ async def transcribe(
                 yield turn
 
 
+async def text_of_samples(audio: bytes, sequences: Sequences, request: SpeechRequest) -> str:
+    """Of a short recording that is in memory, in the request's format."""
+    request = replace(request, partials=False, tentative=False, recording=True, upload=True)
+    with closing(Channels([await sequences.open(request)], [None])) as channels:
+        channels.feed(audio)
+        channels.end()
+        turns, _ = await whole(_turns(channels, labelled=False))
+    return " ".join(turn.text for turn in turns)
+
+
 async def whole(events: AsyncGenerator[Turn | Ending]) -> tuple[list[Turn], Ending]:
     async with aclosing(events):
         *turns, ending = [event async for event in events]

@@ -3,12 +3,19 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from parley.app.backend import Event, Input, Work
 from parley.app.tasks.metrics import TaskMetrics
 from parley.app.tasks.settings import Model
 from parley.engines.types import Code, Failure, ModelSpec
+
+
+class Prefixes(NamedTuple):
+    """What a worker may have cached for a job, as hashes."""
+
+    chain: list[int]  # of ever longer starts of its prompt
+    name: int | None  # that its client gave to a series of jobs
 
 
 class Journal(Protocol):
@@ -83,9 +90,9 @@ class Task(ABC):
         """If so, it is part of a conversation that has got in already, and no count keeps it out."""
         return False
 
-    def affinity(self, request: Any) -> str:
-        """Jobs that have the same one go to the same worker, unless that is much busier than the others."""
-        return ""
+    def prefixes(self, request: Any) -> Prefixes:
+        """A job goes to a worker that has had these, unless that is much busier than the others."""
+        return Prefixes([], None)
 
     def is_ending(self, event: Event) -> bool:
         return isinstance(event, Failure) or self.is_result(event)

@@ -1,10 +1,11 @@
-"""The ingress's end: finds each job a place, on the least loaded worker that takes it."""
+"""The ingress's end: finds each job a place, on the worker that has its prefix or else the least loaded."""
 
 from collections.abc import Collection
 from dataclasses import replace
 
 from parley.app.backend import Terms, Work
 from parley.app.tasks import task_of
+from parley.app.tasks.task import Prefixes
 from parley.deployments.link.affinity import Affinity
 from parley.deployments.link.attempts import Link, LinkAttempt
 from parley.deployments.link.roster import MAX_RETRY_SECONDS, MIN_RETRY_SECONDS, Cluster, Roster
@@ -25,9 +26,10 @@ class LinkedWorkers:
         language = task.language(request)
         live = task.asks_as_live(request)
         ask = Ask(request.model, task.name, terms, language, request.tenant, weights, max_group_size, live)
+        prefixes = task.prefixes(request)
         pause = MIN_RETRY_SECONDS
         while True:
-            if attempt := await self._ask_around(label, ask, task.affinity(request)):
+            if attempt := await self._ask_around(label, ask, prefixes):
                 return attempt
             if not self._cluster.serves(ask.model):
                 problem = f"An update of the server has removed or moved model {ask.model!r}."
@@ -42,7 +44,7 @@ class LinkedWorkers:
     async def close(self) -> None:
         await self._roster.close()
 
-    async def _ask_around(self, label: str, ask: Ask, affinity: str) -> LinkAttempt | None:
+    async def _ask_around(self, label: str, ask: Ask, prefixes: Prefixes) -> LinkAttempt | None:
         """None if no worker takes it now, and waiting may help."""
         contacts = await self._roster.contacts(ask.model)
         refusals: dict[Link, Failure] = {}
@@ -54,10 +56,10 @@ class LinkedWorkers:
                 ask = replace(ask, patient=True)
             if not links:
                 break
-            link = self._affinity.choose(affinity, links)
+            link = self._affinity.choose(prefixes, links)
             answer = await link.ask(label, ask)
             if isinstance(answer, LinkAttempt):
-                self._affinity.remember(affinity, link)
+                self._affinity.remember(prefixes, link)
                 return answer
             if answer.code not in (Code.OVERLOADED, Code.UNAVAILABLE):  # no other worker would answer differently
                 raise ParleyError(answer.code, answer.message)

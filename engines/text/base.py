@@ -73,6 +73,10 @@ class TextEngine(ABC):
 
     async def _plan_and_run(self, job: str, request: TextRequest) -> None:
         try:
+            if request.read_only:
+                prompt = await self._lanes.run(request, lambda: self.planner.read(request))
+                self._emit([(job, Output([], Usage(prompt_tokens=0), prompt=prompt))])
+                return
             arrival_ns = time.time_ns()
             plan = await self._lanes.run(request, lambda: self.planner.plan(request))
             await self._run(job, replace(plan, arrival_ns=arrival_ns))  # the wait for a lane counts too

@@ -4,14 +4,18 @@ The template's own literals are marked, and not the client's text. So nothing th
 token, however the template trims, joins or rewrites it, and the template still sees the text as it was sent.
 """
 
+import functools
+import secrets
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from parley.engines.text import tool_prompts
 from parley.engines.text.control_tokens import ControlTokens, unmarked
 from parley.engines.text.types import Chat
 from parley.engines.text.vocabulary import Vocabulary
@@ -22,7 +26,8 @@ GIL_SECONDS = 0.001  # that rendering keeps the GIL, where Python would let it k
 
 _RESERVED_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 # Chats that show which control tokens a template builds from parts.
-_PROBES = ("user", "system user", "user assistant", "user assistant tool")
+_PROBES = ("user", "system user", "user assistant", "user assistant tool", "user assistant tool_response")
+_REPLY_GOES_ON = f"goeson{secrets.token_hex(8)}"  # marks the end of a begun reply, through any filter of a template
 
 # The methods of a string that look for their first argument in it, and those of them that return none of its text.
 _QUESTIONS = {"startswith", "endswith", "find", "rfind", "index", "rindex", "count"}
@@ -42,13 +47,36 @@ class ChatTemplate:
         for roles in _PROBES:
             probe = Chat([{"role": role, "content": "Hello"} for role in roles.split()])
             with suppress(ParleyError):
-                self._built |= self.control.begun(self.render(probe, 1 << 20))
+                self._built |= self.control.begun(self._render(probe, 1 << 20))
 
     def render(self, chat: Chat, max_characters: int) -> str:
         """The text with its marks, for `control.encode`. It is cut off soon after `max_characters`."""
         for name in _RESERVED_VARIABLES:
             if name in chat.template_kwargs:
                 raise ParleyError(Code.INVALID_REQUEST, f"chat_template_kwargs cannot set `{name}`.")
+        if chat.continues:
+            *earlier, begun = chat.messages
+            chat = replace(chat, messages=[*earlier, begun | {"content": begun["content"] + _REPLY_GOES_ON}])
+        if tool_prompts.uses_tools(chat):
+            chat = tool_prompts.adapted(chat, self._places, self.control.mark)
+        marked = self._render(chat, max_characters)
+        if not chat.continues or len(unmarked(marked)) > max_characters:
+            return marked
+        before, found, _ = marked.partition(_REPLY_GOES_ON)
+        if not found:
+            raise refusal(ValueError("it leaves out the message that is to be continued."))
+        return before
+
+    @functools.cached_property
+    def _places(self) -> tool_prompts.Places:
+        def render(probe: Chat) -> str:
+            with suppress(ParleyError):
+                return self._render(probe, 1 << 20)
+            return ""
+
+        return tool_prompts.Places.probe(render)
+
+    def _render(self, chat: Chat, max_characters: int) -> str:
         variables = {
             "messages": chat.messages,
             "tools": chat.tools,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from parley.engines.text.bad_words import BadWords
 from parley.engines.text.blocks import BLOCK_TOKENS
 from parley.engines.text.prompts import PromptReader, too_long
-from parley.engines.text.types import Options, TextRequest
+from parley.engines.text.types import Options, ReadOnly, ReadPrompt, TextRequest
 from parley.engines.text.vocabulary import Vocabulary
 from parley.engines.types import Code, ParleyError
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from parley.engines.text.grammar import Grammar
 
 MAX_LOGPROBS = 500_000  # in one reply, alternatives included
+MAX_READ_TOKENS = 1 << 17  # of a prompt that is only read, or twice the context if that is more
 TURN_TOKENS = 512  # that a conversation keeps free for a reply
 
 
@@ -59,6 +60,7 @@ class Planner:
         self.context_length = context_length
         self._cache_tokens = cache_tokens
         self._prompts = PromptReader(vocabulary, context_length)
+        self._long_prompts = PromptReader(vocabulary, max(2 * context_length, MAX_READ_TOKENS))
 
     def warm_up(self) -> None:
         """llguidance keeps the GIL for a second as it reads a vocabulary, which must not happen beside a live call."""
@@ -67,12 +69,25 @@ class Planner:
 
             grammar.read_vocabulary(self.vocabulary)
 
+    def read(self, request: TextRequest) -> ReadPrompt:
+        """Clients count tokens to see whether they fit, so it takes more than the context does."""
+        how = request.read_only or ReadOnly()
+        try:
+            tokens, text = self._long_prompts.read(request.prompt, frozenset(), how.add_special_tokens)
+        except ParleyError as error:
+            if error.failure.code != Code.CONTEXT_LENGTH_EXCEEDED:
+                raise
+            limit = self._long_prompts.context_length
+            raise ParleyError(Code.TOO_LARGE, f"The prompt reaches the limit of {limit:,} tokens to read.") from None
+        names = self.vocabulary.tokenizer.convert_ids_to_tokens(tokens) if how.names else None
+        return ReadPrompt(tokens, names, text, self.context_length)
+
     def plan(self, request: TextRequest) -> Plan:
         arrival_ns = time.time_ns()
         options = request.options
         vocabulary = self.vocabulary
         hidden = self._hidden(options)
-        prompt, prompt_text = self._prompts.read(request.prompt, hidden)
+        prompt, prompt_text = self._prompts.read(request.prompt, hidden, guided=options.guide is not None)
         prompt = prompt or [vocabulary.start_token]
         if request.conversation:
             max_tokens = self._max_tokens_of_turn(len(prompt), options)

@@ -19,6 +19,23 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
+    continues: bool = False  # the last message is the start of the reply
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOnly:
+    """Asks for a prompt's tokens and text, and no reply."""
+
+    add_special_tokens: bool = True
+    names: bool = False  # of the tokens too
+
+
+@dataclass(frozen=True, slots=True)
+class ReadPrompt:
+    tokens: list[int]
+    names: list[str] | None
+    text: str
+    context_length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +86,7 @@ class Options:
     score_prompt: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""  # only requests of one tenant with the same salt share a prefix
+    cache_key: str = ""  # requests with the same one go to the same worker
     markers: tuple[str, ...] = ()  # special tokens that stay in the text
 
     priority: int = 100  # the lowest goes first
@@ -87,6 +105,7 @@ class TextRequest:
     tenant: str = ""  # whose prefix cache it uses
     # Its ID, if this is a turn of one. Somebody waits for the first clause, and `max_tokens` gives way to the context.
     conversation: str = ""
+    read_only: ReadOnly | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,3 +152,4 @@ class Output:
     # The chat template ended inside a `<think>` block, so the reply starts there.
     starts_thinking: bool = False
     made_ns: int = field(default=0, compare=False)  # when the engine made its last token, on the worker's clock
+    prompt: ReadPrompt | None = None  # for `read_only`

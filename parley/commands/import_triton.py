@@ -18,7 +18,9 @@ def import_triton(repository: Path, sources: list[str], output: Path | None) -> 
         imported = read_repository(repository)
         names = {each: name for name, model in imported.models.items() for each in (name, *model.get("aliases", ()))}
         given = dict(_source(argument, names) for argument in sources)
-        models = {name: {"task": None, "source": given.get(name)} | model for name, model in imported.models.items()}
+        models = {name: {"task": None, "source": None} | model for name, model in imported.models.items()}
+        for name, source in given.items():
+            models[name]["source"] = source
         limits = {"limits": imported.limits} if imported.limits else {}
         Settings.read({"models": {name: model | {"source": "any"} for name, model in models.items()}} | limits)
     except SetupError as error:

@@ -12,6 +12,7 @@ PRODUCT = ("deployments/worker.py", "engines/text/loader.py", "engines/text/on_v
 TESTS = (
     "tests/conftest.py",
     "tests/engines/text/test_conformance.py",
+    "tests/engines/text/test_agents.py",
     "tests/vllm/*.py",
     "tests/vllm/platform/vllm_torch_cpu/*.py",  # not the copies that pip leaves in `build`, which a clone lacks
 )

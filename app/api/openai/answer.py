@@ -1,19 +1,31 @@
 """Sorts a chat reply into reasoning, content and tool calls, with the same result however it arrives in pieces."""
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
-from parley.app.api.openai.tools import HERMES, MISTRAL, ToolPolicy
+from parley.app.api.openai import call_forms
+from parley.app.api.openai.call_forms import LLAMA, MISTRAL, OPENINGS, PHI, Call
+from parley.app.api.openai.tools import ToolPolicy
+from parley.engines.text.types import FinishReason
 
 THINK = "<think>"
 END_THINK = "</think>"
+# gpt-oss writes messages, each with a header that names its channel.
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+END_MESSAGE = "<|end|>"
+RECIPIENT = "to=functions."
 # Some tokenizers mark these as special, and the engine would otherwise drop them.
-MARKERS = (THINK, END_THINK, HERMES, "</tool_call>", MISTRAL, "[CALL_ID]", "[ARGS]")
+MARKERS = (THINK, END_THINK, CHANNEL, MESSAGE, END_MESSAGE, "<|start|>", "<|constrain|>")
+
+MAX_HEAD_CHARACTERS = 512  # in which a call without a marker must name its function
+MIN_CUT_MARKER = 3  # characters at a cut reply's end, from which they are taken for the start of a call
 
 
 class _Section(Enum):
     START = auto()
+    HEADER = auto()
     REASONING = auto()
     CONTENT = auto()
     CALLS = auto()
@@ -25,7 +37,8 @@ class Piece:
 
     reasoning: str = ""
     content: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    malformed: bool = False  # the model began a call, and what it wrote is none
 
 
 class AnswerReader:
@@ -36,34 +49,99 @@ class AnswerReader:
         self._section = _Section.REASONING if thinking else _Section.START
         if guided:
             self._section = _Section.CALLS if policy.guide else _Section.CONTENT
+            self._unread = MISTRAL if policy.guide else ""  # a forced list of calls is in that form
         self._trims = self._section is _Section.REASONING  # the white space after a marker belongs to it
+        self._in_channels = False
+        self._check_from = 0  # the length of the calls at which they are next read, before their end
 
     @property
     def in_calls(self) -> bool:
         return self._section is _Section.CALLS
 
-    def read(self, text: str, last: bool) -> Piece:
+    @property
+    def held_content(self) -> int:
+        """How many characters may yet be given as content."""
+        return len(self._unread) if self._section in (_Section.START, _Section.CONTENT) else 0
+
+    def read(self, text: str, finish: FinishReason | None = None) -> Piece:
         self._unread += text
         piece = Piece()
-        if self._section is _Section.START:
-            opening = self._unread.lstrip()
-            if opening.startswith(THINK):
-                self._enter(_Section.REASONING, opening.removeprefix(THINK))
-            elif last or not THINK.startswith(opening):
-                self._section = _Section.CONTENT
-        if self._section is _Section.REASONING:
-            piece.reasoning, found = self._take((END_THINK,), last)
-            if found:
-                self._enter(_Section.CONTENT, self._unread.lstrip().removeprefix(END_THINK))
-        if self._section is _Section.CONTENT:
-            call_markers = (HERMES, MISTRAL) if self._policy.recognised else ()
-            piece.content, found = self._take(call_markers, last)
-            if found:
-                self._section = _Section.CALLS
-        if self._section is _Section.CALLS and last:  # only a whole call can be told from text
-            rest, piece.calls = self._policy.split(self._unread)
-            piece.content += rest.rstrip() if piece.calls else rest
+        section = None
+        while section is not self._section:
+            section = self._section
+            match section:
+                case _Section.START:
+                    self._read_start(finish)
+                case _Section.HEADER:
+                    self._read_header()
+                case _Section.REASONING:
+                    self._read_reasoning(piece, finish)
+                case _Section.CONTENT:
+                    self._read_content(piece, finish)
+                case _Section.CALLS:
+                    self._read_calls(piece, finish)
         return piece
+
+    def _read_start(self, finish: FinishReason | None) -> None:
+        opening = self._unread.lstrip()
+        compact = "".join(opening[:MAX_HEAD_CHARACTERS].split())
+        heads = self._policy.heads
+        if opening.startswith(THINK):
+            self._enter(_Section.REASONING, opening.removeprefix(THINK))
+        elif opening.startswith((CHANNEL, RECIPIENT)):
+            self._in_channels = True
+            self._section = _Section.HEADER
+        elif compact.startswith(heads):
+            self._enter(_Section.CALLS, LLAMA + opening.removeprefix(PHI))
+        else:
+            may_be_call = len(opening) < MAX_HEAD_CHARACTERS and any(head.startswith(compact) for head in heads)
+            may_be_marker = any(marker.startswith(opening) for marker in (THINK, CHANNEL, RECIPIENT))
+            if may_be_call and finish == "length" and '"name"' in compact:
+                self._enter(_Section.CONTENT, "")
+            elif finish or not (may_be_call or may_be_marker):
+                self._section = _Section.CONTENT
+
+    def _read_header(self) -> None:
+        header, found, body = self._unread.partition(MESSAGE)
+        if not found:
+            return
+        recipient = re.search(rf"{re.escape(RECIPIENT)}([\w.-]+)", header)
+        if recipient and self._policy.recognised:
+            self._enter(_Section.CALLS, f"{MISTRAL}{recipient[1]}[ARGS]{body}")
+        else:
+            self._enter(_Section.REASONING if "analysis" in header or "to=" in header else _Section.CONTENT, body)
+
+    def _read_reasoning(self, piece: Piece, finish: FinishReason | None) -> None:
+        end = END_MESSAGE if self._in_channels else END_THINK
+        text, found = self._take((end,), last=bool(finish))
+        piece.reasoning += text
+        if found:
+            following = _Section.HEADER if self._in_channels else _Section.CONTENT
+            self._enter(following, self._unread.lstrip().removeprefix(end))
+
+    def _read_content(self, piece: Piece, finish: FinishReason | None) -> None:
+        call_markers = OPENINGS if self._policy.recognised else ()
+        markers = (END_MESSAGE,) if self._in_channels else call_markers
+        text, found = self._take(markers, last=False)
+        if finish and not found:
+            is_cut_marker = finish == "length" and len(self._unread.lstrip()) >= MIN_CUT_MARKER
+            text += "" if is_cut_marker else self._unread
+            self._unread = ""
+        piece.content += text
+        if found:
+            self._section = _Section.HEADER if self._in_channels else _Section.CALLS
+
+    def _read_calls(self, piece: Piece, finish: FinishReason | None) -> None:
+        """They come whole, at the end. Before that it only looks for a fault, each time that their length doubles."""
+        if not finish and len(self._unread) < self._check_from:
+            return
+        self._check_from = 2 * len(self._unread)
+        reading = call_forms.read(self._unread, self._policy.schemas)
+        piece.malformed = reading.malformed or (reading.unfinished and finish == "stop")
+        if finish and not piece.malformed:
+            piece.calls = reading.calls if self._policy.parallel else reading.calls[:1]
+            if finish == "stop" and not self._in_channels:  # or it may be the start of another call
+                piece.content += reading.text.rstrip()
 
     def _enter(self, section: _Section, unread: str) -> None:
         self._section = section

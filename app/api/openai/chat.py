@@ -1,22 +1,46 @@
 """`/v1/chat/completions`."""
 
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from parley.app.api.openai import call_forms
 from parley.app.api.openai.answer import MARKERS, AnswerReader, Piece
+from parley.app.api.openai.call_forms import Call
 from parley.app.api.openai.messages import chat_of
 from parley.app.api.openai.replies import Choices, options_of, token_text
 from parley.app.api.openai.requests import ChatRequest
-from parley.app.api.openai.tools import Call, ToolPolicy
+from parley.app.api.openai.tools import ToolPolicy
 from parley.app.jobs.admission import Jobs
 from parley.app.jobs.generation import Window, generate
 from parley.app.options.validation import invalid
 from parley.app.settings import TextModel
 from parley.engines.text.types import Delta, Guide, Logprob, Options, Output, TextRequest, Usage
 from parley.engines.types import Code, ParleyError
+
+
+class _Part(NamedTuple):
+    delta: Delta
+    piece: Piece  # what its text turned out to be
+
+
+@dataclass(slots=True)
+class _Reader:
+    """Of one choice, which may go on from a begun reply."""
+
+    answer: AnswerReader
+    unread: str = ""  # to read before the model's own text
+    repeated: int = 0  # characters of content that the client wrote itself, and does not want back
+
+    def read(self, delta: Delta) -> Piece:
+        piece = self.answer.read(self.unread + delta.text, delta.finish_reason)
+        self.unread = ""
+        content = piece.content[self.repeated :]
+        self.repeated = max(0, self.repeated - len(piece.content))
+        return replace(piece, content=content)
 
 
 class ChatCompletion:
@@ -32,8 +56,10 @@ class ChatCompletion:
         self._policy = ToolPolicy.of(body)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         unechoed = body.model_copy(update={"echo": False})
-        options = options_of(unechoed, model, self._policy.guide, logprobs=logprobs, markers=MARKERS)
+        markers = MARKERS + call_forms.MARKERS if body.tools else MARKERS
+        options = options_of(unechoed, model, self._policy.guide, logprobs=logprobs, markers=markers)
         chat = chat_of(body, self._policy.offered)
+        self._chat = chat
         options = replace(options, priority=0) if conversation else options
         self._request = TextRequest(name, chat, options, body.stream, id=id, tenant=tenant, conversation=conversation)
         self._began = time.monotonic()
@@ -42,29 +68,80 @@ class ChatCompletion:
         if self._request.options.guide and self._policy.recognised:
             await self._choose_between_calls_and_format()
             outputs = self._second_pass(self._request)
+        elif self._policy.recognised and self._has_one_reply:  # streamed, so that a broken call can be stopped
+            outputs = generate(self._jobs, replace(self._request, stream=True))
         else:
             outputs = generate(self._jobs, self._request)
-        guided = self._request.options.guide is not None
-        readers: dict[int, AnswerReader] = {}
+        unsent: dict[int, list[_Part]] = defaultdict(list)
+        begun: set[int] = set()
+        async with aclosing(self._parts(outputs)) as parts:
+            async for part in parts:
+                if isinstance(part, Usage):
+                    yield part
+                    continue
+                index = part.delta.index
+                unsent[index].append(part)
+                if self._body.stream or part.delta.finish_reason:
+                    choice = _choice(_joined(unsent.pop(index)), self._body, first=index not in begun)
+                    begun.add(index)
+                    if choice:
+                        yield choice
+
+    @property
+    def _has_one_reply(self) -> bool:
+        return self._request.options.n == self._request.options.beam_width == 1
+
+    async def _parts(self, outputs: AsyncGenerator[Output]) -> AsyncGenerator[_Part | Usage]:
+        """The model writes its calls freely, in its own form. Those that do not fit are written again, guided."""
+        readers: dict[int, _Reader] = {}
+        tokens = 0
         async with aclosing(outputs):
             async for output in outputs:
                 if output.usage:
                     yield output.usage
                 for delta in output.deltas:
-                    first = delta.index not in readers
-                    if first:
-                        readers[delta.index] = AnswerReader(self._policy, output.starts_thinking, guided)
-                    piece = readers[delta.index].read(delta.text, last=delta.finish_reason is not None)
-                    guide = self._policy.correction(piece.calls)
-                    if guide:
-                        corrected = await self._call_again(guide)
-                        piece.calls = ToolPolicy.forced_calls(corrected.deltas[0].text)
-                        delta = replace(delta, finish_reason=corrected.deltas[0].finish_reason)
-                        assert corrected.usage
-                        yield Usage(prompt_tokens=0, completion_tokens=corrected.usage.completion_tokens)
-                    choice = _choice(delta, piece, self._body, first)
-                    if choice:
-                        yield choice
+                    if delta.index not in readers:
+                        readers[delta.index] = self._reader(output, self._request.options.guide is not None)
+                    piece = readers[delta.index].read(delta)
+                    tokens += len(delta.tokens)
+                    is_stopped = piece.malformed and self._has_one_reply and self._policy.recognised
+                    if is_stopped:
+                        await outputs.aclose()
+                    if is_stopped or (delta.finish_reason and self._policy.recognised):
+                        delta, piece, usage = await self._held_to_schemas(delta, piece)
+                        if is_stopped and not output.usage:  # the first pass has no ending of its own
+                            yield replace(usage, completion_tokens=usage.completion_tokens + tokens)
+                        else:
+                            yield Usage(prompt_tokens=0, completion_tokens=usage.completion_tokens)
+                    yield _Part(delta, piece)
+
+    def _reader(self, first: Output, guided: bool) -> _Reader:
+        reader = AnswerReader(self._policy, first.starts_thinking, guided)
+        last = self._chat.messages[-1]
+        if not self._chat.continues or self._policy.guide:
+            return _Reader(reader)
+        if self._body.messages[-1].get("prefix"):  # as at Mistral, the reply then holds its own start
+            return _Reader(reader, unread=last["content"])
+        reader.read(last["content"])
+        return _Reader(reader, repeated=reader.held_content)
+
+    async def _held_to_schemas(self, delta: Delta, piece: Piece) -> tuple[Delta, Piece, Usage]:
+        """The last part of a reply, with calls that fit, and the work that this took."""
+        try:
+            guide = self._policy.required().guide if piece.malformed else self._policy.correction(piece.calls)
+            output = await self._call_again(guide) if guide else None
+        except ParleyError as error:
+            if error.failure.code != Code.INVALID_REQUEST or not self._policy.may_keep(piece.calls):
+                raise
+            output = None
+        if output is None:
+            return delta, piece, Usage(prompt_tokens=0)
+        assert output.usage
+        (again,) = output.deltas
+        reader = AnswerReader(replace(self._policy, guide=guide), thinking=False, guided=True)
+        piece = replace(piece, calls=reader.read(again.text, again.finish_reason).calls)
+        is_cut_short = delta.finish_reason == "length" and not piece.malformed
+        return replace(delta, finish_reason="length" if is_cut_short else again.finish_reason), piece, output.usage
 
     async def _choose_between_calls_and_format(self) -> None:
         """A format's guide would rule out every call, so the model first shows, unguided, whether it starts one."""
@@ -73,7 +150,7 @@ class ChatCompletion:
         async with aclosing(generate(self._jobs, unguided)) as outputs:
             async for output in outputs:
                 reader = reader or AnswerReader(self._policy, output.starts_thinking, guided=False)
-                piece = reader.read("".join(delta.text for delta in output.deltas), last=False)
+                piece = reader.read("".join(delta.text for delta in output.deltas))
                 if reader.in_calls:
                     self._policy = self._policy.required()
                     options = replace(self._request.options, guide=self._policy.guide)
@@ -82,8 +159,15 @@ class ChatCompletion:
                     return
 
     async def _call_again(self, guide: Guide) -> Output:
-        request = replace(self._request, options=self._one_reply(guide), stream=False)
-        async with aclosing(self._second_pass(request)) as outputs:
+        chat = self._chat
+        if chat.continues:  # what was begun may be the very call
+            chat = replace(
+                chat, messages=chat.messages[:-1] or chat.messages, add_generation_prompt=True, continues=False
+            )
+        options = replace(self._one_reply(guide), stop=())
+        async with aclosing(
+            self._second_pass(replace(self._request, prompt=chat, options=options, stream=False))
+        ) as outputs:
             return await anext(outputs)
 
     def _one_reply(self, guide: Guide | None) -> Options:
@@ -96,7 +180,18 @@ class ChatCompletion:
                 yield output
 
 
-def _choice(delta: Delta, piece: Piece, body: ChatRequest, first: bool) -> dict[str, Any] | None:
+def _joined(parts: list[_Part]) -> _Part:
+    if len(parts) == 1:
+        return parts[0]
+    deltas, pieces = zip(*parts, strict=True)
+    logprobs = [logprob for delta in deltas for logprob in delta.logprobs]
+    reasoning = "".join(piece.reasoning for piece in pieces)
+    content = "".join(piece.content for piece in pieces)
+    return _Part(replace(deltas[-1], logprobs=logprobs), Piece(reasoning, content, pieces[-1].calls))
+
+
+def _choice(part: _Part, body: ChatRequest, first: bool) -> dict[str, Any] | None:
+    delta, piece = part
     message: dict[str, Any] = {"role": "assistant", "content": ""} if first else {}
     if piece.reasoning and body.include_reasoning:
         message |= {"reasoning_content": piece.reasoning, "reasoning": piece.reasoning}  # clients read one or the other

@@ -20,7 +20,19 @@ def chat_of(body: ChatRequest, offered: list[Function]) -> Chat:
     hints = {"reasoning_effort": body.reasoning_effort, "verbosity": body.verbosity}
     variables = {name: hint for name, hint in hints.items() if hint} | body.chat_template_kwargs
     tools = [{"type": "function", "function": _function(function)} for function in offered]
-    return Chat(list(map(_message, body.messages)), tools or None, variables, body.add_generation_prompt)
+    _check_begun_reply(body)
+    opens_turn = body.add_generation_prompt and not body.continues
+    return Chat(list(map(_message, body.messages)), tools or None, variables, opens_turn, body.continues)
+
+
+def _check_begun_reply(body: ChatRequest) -> None:
+    *earlier, last = body.messages
+    if any(message.get("prefix") for message in earlier) or (last.get("prefix") and last["role"] != "assistant"):
+        raise invalid("messages: only the last can have `prefix`, and only if it is the assistant's.")
+    if body.continues and last.get("tool_calls"):
+        raise invalid("messages: one with `tool_calls` cannot be continued.")
+    if body.continue_final_message and body.add_generation_prompt and "add_generation_prompt" in body.model_fields_set:
+        raise invalid("continue_final_message and add_generation_prompt cannot both be true.")
 
 
 def _function(function: Function) -> dict[str, Any]:
@@ -36,11 +48,15 @@ def _message(message: Message) -> dict[str, Any]:
         raise invalid(f"messages: a {role} message needs `content`.")
     if isinstance(content, list):
         content = "\n".join(map(_text, content))
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
     converted = {
         "role": "system" if role == "developer" else role,
         "content": content or message.get("refusal") or "",
         "name": message.get("name"),
-        "reasoning_content": message.get("reasoning_content") or message.get("reasoning"),
+        # Templates differ in their name for it. gpt-oss's refuses its own beside both content and a call.
+        "reasoning_content": reasoning,
+        "reasoning": reasoning,
+        "thinking": None if content and message.get("tool_calls") else reasoning,
         "tool_calls": list(map(_call, message.get("tool_calls") or ())) or None,
         "tool_call_id": message.get("tool_call_id"),
     }

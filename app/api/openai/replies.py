@@ -66,7 +66,7 @@ def options_of(body: CommonRequest, model: TextModel, guide: Guide | None = None
     body = model.complete(body)
     if body.top_p == 0:  # "only the best token" here, and "unset" to Triton
         body = body.model_copy(update={"top_k": 1})
-    return body.resolve(n=1, temperature=1.0, **route)
+    return body.resolve(n=1, temperature=1.0, cache_key=body.prompt_cache_key, **route)
 
 
 async def replies(choices: Choices, body: CommonRequest, reply_id: str, kind: str) -> AsyncGenerator[Any]:
@@ -87,7 +87,7 @@ async def replies(choices: Choices, body: CommonRequest, reply_id: str, kind: st
             else:
                 whole.append(each)
     if not body.stream or wanted.include_usage:
-        yield head | {"choices": sorted(whole, key=lambda choice: choice["index"]), "usage": _total(usages)}
+        yield head | {"choices": sorted(whole, key=lambda choice: choice["index"]), "usage": total_usage(usages)}
     if body.stream:
         yield b"[DONE]"
 
@@ -98,7 +98,7 @@ def _padded(event: dict[str, Any]) -> dict[str, Any]:
     return event | {"obfuscation": secrets.token_urlsafe(PADDED_BYTES)[:missing]}
 
 
-def _total(usages: list[Usage]) -> dict[str, Any]:
+def total_usage(usages: list[Usage]) -> dict[str, Any]:
     prompt = sum(each.prompt_tokens for each in usages)
     completion = sum(each.completion_tokens for each in usages)
     return {

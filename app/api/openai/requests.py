@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from parley.app.options.schemas import enforceable
 from parley.app.options.text import OptionFields, schema_guide
 from parley.app.options.text_refusals import ON_CHATS, ON_COMPLETIONS
 from parley.app.options.validation import invalid, parse, refuse_near_misses, shown, spellings
@@ -21,7 +22,7 @@ MAX_TOOLS = 128
 # These change neither the reply nor who can learn of it.
 WITHOUT_EFFECT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id", "session_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_interval", "best_of"),
+    *("prompt_cache_retention", "prompt_cache_options", "stream_interval", "best_of"),
 }
 
 
@@ -32,6 +33,7 @@ class StrictModel(BaseModel):
 class JsonSchema(StrictModel):
     name: str | None = None
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(StrictModel):
@@ -45,7 +47,9 @@ class ResponseFormat(StrictModel):
             return schema_guide({"type": "object"})
         if self.json_schema is None:
             raise invalid("response_format.json_schema: this key is required.")
-        return schema_guide(self.json_schema.schema_)
+        return schema_guide(
+            enforceable(self.json_schema.schema_, bool(self.json_schema.strict), "response_format.schema")
+        )
 
 
 class StreamOptions(StrictModel):
@@ -58,6 +62,7 @@ class CommonRequest(OptionFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    prompt_cache_key: str = Field("", max_length=1024, description="Requests with the same one prefer one worker.")
 
 
 def _kind_of_prompt(prompt: Any) -> str:
@@ -117,6 +122,7 @@ class Message(TypedDict, total=False):
     reasoning: str | None
     tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_PARTS, fail_fast=True)] | None
     tool_call_id: str | None
+    prefix: bool | None
     function_call: SkipJsonSchema[Any]  # these two are read only to be refused
     audio: SkipJsonSchema[Any]
 
@@ -157,7 +163,12 @@ class ChatRequest(CommonRequest):
     verbosity: str | None = Field(None, description="Passed to the chat template.")
     include_reasoning: bool = Field(True, description="With false, the model's reasoning is left out of the reply.")
     add_generation_prompt: bool = Field(True, description="Whether the template opens the assistant's turn.")
+    continue_final_message: bool = Field(False, description="The last message is the start of the reply.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
+
+    @property
+    def continues(self) -> bool:
+        return self.continue_final_message or bool(self.messages[-1].get("prefix"))
 
 
 Body = TypeVar("Body", bound=CommonRequest)

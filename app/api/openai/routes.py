@@ -11,6 +11,10 @@ from parley.app.api.openai.chat import ChatCompletion
 from parley.app.api.openai.completions import TextCompletion
 from parley.app.api.openai.replies import Completion, OpenAIError, error_body, replies
 from parley.app.api.openai.requests import ChatRequest, CompletionRequest, read
+from parley.app.api.openai.responses import events
+from parley.app.api.openai.responses import requests as responses
+from parley.app.api.openai.responses.requests import ResponseRequest
+from parley.app.backend import Workers
 from parley.app.http import openapi
 from parley.app.http.bodies import Bodies
 from parley.app.http.gate import tenant
@@ -24,6 +28,7 @@ class ModelCard(BaseModel):
     created: int
     task: str = Field(description="As in the configuration, such as `generate`.")
     root: str = Field(description="The model's own name, where `id` is an alias.")
+    max_model_len: int | None = Field(description="A text model's context, in tokens, once a worker has it.")
     object: Literal["model"] = "model"
     owned_by: str = "parley"
 
@@ -33,25 +38,34 @@ class ModelList(BaseModel):
     object: Literal["list"] = "list"
 
 
-def routes(settings: Settings, bodies: Bodies, jobs: Jobs) -> APIRouter:
+def routes(settings: Settings, bodies: Bodies, jobs: Jobs, workers: Workers) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
     example = {"model": next(iter(settings.names("generate")), "llm"), "max_tokens": 16}
     prompt = "The capital of France is"
     messages = [{"role": "user", "content": "What is the capital of France?"}]
 
-    def card(asked: str) -> ModelCard:
-        name = settings.find(asked)
-        return ModelCard(id=asked, created=started, task=settings.model(name).task, root=name)
+    async def cards(*names: str) -> list[ModelCard]:
+        roots = {asked: settings.find(asked) for asked in names}
+        lengths = {
+            name: load.context_length for worker in await workers.status() for name, load in worker.loads.items()
+        }
+        return [
+            ModelCard(
+                id=asked, created=started, task=settings.model(name).task, root=name, max_model_len=lengths.get(name)
+            )
+            for asked, name in roots.items()
+        ]
 
     @router.get("/models")
     async def list_models() -> ModelList:
         """Every model, under its name and each of its aliases."""
-        return ModelList(data=[card(name) for name in settings.names()])
+        return ModelList(data=await cards(*settings.names()))
 
     @router.get("/models/{model:path}", responses={404: {"model": OpenAIError}})
     async def retrieve_model(model: str) -> ModelCard:
-        return card(model)
+        (card,) = await cards(model)
+        return card
 
     @router.post(
         "/completions", **openapi.operation(CompletionRequest, example | {"prompt": prompt}, Completion, OpenAIError)
@@ -75,5 +89,16 @@ def routes(settings: Settings, bodies: Bodies, jobs: Jobs) -> APIRouter:
         completion = ChatCompletion(jobs, body, name, model, reply_id, tenant(http))
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         return Relay(replies(completion.choices(), body, reply_id, kind), body.stream, error_body)
+
+    question = {"model": example["model"], "input": messages[0]["content"], "max_output_tokens": 16}
+
+    @router.post("/responses", **openapi.operation(ResponseRequest, question, None, OpenAIError))
+    async def respond(http: Request) -> Response:
+        """The same, in the shape of OpenAI's Responses API. Nothing is stored."""
+        body, chat = responses.read(await bodies.json(http))
+        reply_id = f"resp_{uuid.uuid4().hex}"
+        name, model = settings.text_model(body.model)
+        completion = ChatCompletion(jobs, chat, name, model, reply_id, tenant(http))
+        return Relay(events.replies(completion.choices(), body, chat, reply_id), chat.stream, error_body)
 
     return router

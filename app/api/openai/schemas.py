@@ -1,14 +1,19 @@
 """A quick check of a value against a JSON schema. It may say no to a value that fits, but never the reverse.
 
-It runs on the event loop with a client's schema, so unlike a full validator it matches no pattern, fetches no
-reference, and stops after a fixed number of steps.
+It runs on the event loop with a client's schema, so unlike a full validator it matches patterns in linear time,
+fetches no reference, and stops after a fixed number of steps.
 """
 
+import functools
 import operator
 from typing import Any
 
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
 MAX_STEPS = 10_000
 MAX_DEPTH = 64
+MAX_PATTERN_CHARACTERS = 256
+PATTERN_STEPS = 500  # that one counts as
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "null": (type(None),),
@@ -20,15 +25,18 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
 }
 _ANNOTATIONS = {
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "$schema",
-    "$comment",
-    "$defs",
-    "definitions",
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"),
+    *("contentMediaType", "contentEncoding", "$schema", "$comment", "$defs", "definitions", "x-guidance"),
+}
+_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-][01][0-9]:[0-5][0-9])"
+_FORMATS = {  # their usual spellings
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
+    "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "email": r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+$",
+    "uri": r"^[a-z]+://[A-Za-z0-9._~:/?#@!$&'()*+,;=%-]+$",
 }
 _BOUNDS = {
     "minimum": operator.ge,
@@ -47,8 +55,17 @@ _SIZES = {
 def surely_fits(value: Any, schema: dict[str, Any]) -> bool:
     try:
         return _Check(schema).fits(value, schema, 0)
-    except (LookupError, TypeError, AttributeError):  # the schema itself is wrong
+    except (LookupError, TypeError, AttributeError, SchemaError):  # the schema is wrong, or beyond this check
         return False
+
+
+def _matches(pattern: str, value: str) -> bool:
+    return len(pattern) <= MAX_PATTERN_CHARACTERS and _validator(pattern).isinstance_python(value)
+
+
+@functools.lru_cache(maxsize=32)
+def _validator(pattern: str) -> SchemaValidator:
+    return SchemaValidator(core_schema.str_schema(pattern=pattern))
 
 
 class _Check:
@@ -82,6 +99,9 @@ class _Check:
                 return scalar and any(each == value and type(each) is type(value) for each in choices)
             case "anyOf":
                 return any(self.fits(value, each, depth) for each in rule[:MAX_STEPS])
+            case "pattern" | "format":
+                self._steps += PATTERN_STEPS
+                return not isinstance(value, str) or _matches(rule if keyword == "pattern" else _FORMATS[rule], value)
             case "$ref":
                 return self.fits(value, self._referred(rule), depth)
             case "items":

@@ -1,48 +1,38 @@
-"""Tool calls: forced through a grammar, or recognised in the Hermes and Mistral formats."""
+"""What a request allows its reply to call, and the grammars that hold calls to that."""
 
+import functools
 import json
-import re
-import secrets
-import string
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pydantic_core
 
+from parley.app.api.openai.call_forms import PHI, Call, Schemas
 from parley.app.api.openai.requests import AllowedToolChoice, ChatRequest, Function, Tool
 from parley.app.api.openai.schemas import surely_fits
+from parley.app.options.schemas import enforceable
 from parley.app.options.text import checked_guide, schema_guide
 from parley.app.options.validation import did_you_mean, invalid
 from parley.engines.text.types import JSON_STYLE, Guide
 
-HERMES = "<tool_call>"
-MISTRAL = "[TOOL_CALLS]"
 MAX_FORCED_CALLS = 16
 
-# What stands before a call's JSON. Newer Mistral models write the name there.
-_OPENING = re.compile(r"(?:<tool_call>|\[TOOL_CALLS\](?:\s*(?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?)?)\s*")
-_CLOSING = re.compile(r"\s*(?:</tool_call>)?\s*")
-_DECODER = json.JSONDecoder()
 
-
-Call = dict[str, Any]  # as a reply has it
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ToolPolicy:
-    """What a request allows its reply to call."""
-
     recognised: bool  # calls are looked for in free text
     guide: Guide | None  # or the whole reply is a JSON list of them
     parallel: bool
-    offered: list[Function] = field(default_factory=list)  # to the chat template
-    only_offered: bool = False  # a call to any other function stays text
+    offered: list[Function] = field(default_factory=list)  # to the model
 
     @classmethod
     def of(cls, body: ChatRequest) -> "ToolPolicy":
+        """Raises ParleyError, also for a strict function's schema that no grammar can hold."""
         functions = [tool.function for tool in body.tools]
+        for function in functions:
+            if function.strict:
+                _schema(function)
         choice = body.tool_choice
         if isinstance(choice, Tool):
             guide = _forcing(_among(functions, [choice]), max_calls=1)
@@ -52,14 +42,23 @@ class ToolPolicy:
             mode: str = choice.allowed_tools.mode
         else:
             mode = choice
-        policy = cls(
-            recognised=mode == "auto" and bool(functions),
-            guide=None,
-            parallel=body.parallel_tool_calls,
-            offered=functions,
-            only_offered=isinstance(choice, AllowedToolChoice),
-        )
+        offered = [] if mode == "none" else functions
+        policy = cls(recognised=bool(offered), guide=None, parallel=body.parallel_tool_calls, offered=offered)
         return policy.required() if mode == "required" else policy
+
+    @functools.cached_property
+    def schemas(self) -> Schemas:
+        return {function.name: function.parameters or {} for function in self.offered}
+
+    @functools.cached_property
+    def heads(self) -> tuple[str, ...]:
+        """How a reply begins, without its white space, that is a call with no marker. Llama 3 writes those."""
+        if not self.recognised:
+            return ()
+        starts = "{", "[{", '{"type":"function",'
+        keys = "parameters", "arguments"
+        named = (f'{start}"name":"{name}","{key}"' for name in self.schemas for start in starts for key in keys)
+        return (f"{PHI}[", *named)
 
     def required(self) -> "ToolPolicy":
         if not self.offered:
@@ -67,46 +66,34 @@ class ToolPolicy:
         max_calls = MAX_FORCED_CALLS if self.parallel else 1
         return replace(self, recognised=False, guide=_forcing(self.offered, max_calls))
 
-    def split(self, text: str) -> tuple[str, list[Call]]:
-        """The calls in a text that starts with one, and what else it says. What is not a call stays text."""
-        allowed = {function.name for function in self.offered} if self.only_offered else None
-        rest = ""
-        calls: list[Call] = []
-        for found in _scan(MISTRAL + text if self.guide else text, allowed):
-            if isinstance(found, str):
-                rest += found
-            else:
-                calls += found
-        if not calls:
-            return text, []
-        return rest, (calls if self.parallel else calls[:1])
-
     def correction(self, calls: list[Call]) -> Guide | None:
-        """A guide to write the same calls again, if the arguments of a strict function may not fit its schema."""
-        if self.guide or not calls:
+        """A guide to write these calls again, unless they surely fit. It keeps those that do as they are."""
+        if self.guide:
             return None
-        strict = {function.name: function for function in self.offered if function.strict}
+        numbers = {function.name: number for number, function in enumerate(self.offered)}
         written: list[str] = []
         rules: dict[int, str] = {}
         for call in calls:
             name = call["function"]["name"]
             arguments = call["function"]["arguments"]
-            if name in strict and not _fits(arguments, strict[name]):
-                number = list(strict).index(name)
-                if number not in rules:
-                    rules[number] = _rules(number, strict[name])
-                written.append(f"call_{number}")
-            else:
+            if name not in numbers:
+                return self.required().guide
+            number = numbers[name]
+            if _fits(arguments, self.offered[number]):
                 written.append(_literal(_as_written(name, arguments)))
+                continue
+            if number not in rules:
+                rules[number] = _rules(number, self.offered[number])
+            written.append(f"call_{number}")
         if not rules:
             return None
         start = 'start: "[" ' + ' ", " '.join(written) + ' "]"'
         return checked_guide(Guide("grammar", "\n".join([start, *rules.values()])))
 
-    @staticmethod
-    def forced_calls(text: str) -> list[Call]:
-        """The calls in a reply that followed one of these guides. There are none if it was cut short."""
-        return [call for found in _scan(MISTRAL + text) if isinstance(found, list) for call in found]
+    def may_keep(self, calls: list[Call]) -> bool:
+        """Whether they can stand as they are, if no grammar can be made of their schemas."""
+        lenient = {function.name for function in self.offered if not function.strict}
+        return bool(calls) and all(call["function"]["name"] in lenient for call in calls)
 
 
 def _among(functions: list[Function], chosen: list[Tool]) -> list[Function]:
@@ -129,7 +116,8 @@ def _forcing(functions: list[Function], max_calls: int) -> Guide:
 def _rules(number: int, function: Function) -> str:
     """Each schema is compiled apart, so that its own `$ref`s hold."""
     opening = _literal(f'{{"name": "{function.name}", "arguments": ')
-    schema = _schema(function) | {"x-guidance": JSON_STYLE}
+    schema = _schema(function)
+    schema["x-guidance"] = JSON_STYLE | {"lenient": not function.strict}
     return f'call_{number}: {opening} arguments_{number} "}}"\narguments_{number}: %json {schema_guide(schema).source}'
 
 
@@ -149,7 +137,7 @@ def _schema(function: Function) -> dict[str, Any]:
     schema = {"type": "object"} | (function.parameters or {"properties": {}})
     if "properties" in schema and schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf"}):
         schema.setdefault("additionalProperties", False)  # or a model may invent arguments without end
-    return schema
+    return enforceable(schema, bool(function.strict), f"tools.{function.name}.parameters")
 
 
 def _fits(arguments: str, function: Function) -> bool:
@@ -157,38 +145,3 @@ def _fits(arguments: str, function: Function) -> bool:
         return surely_fits(pydantic_core.from_json(arguments, allow_inf_nan=False), _schema(function))
     except ValueError:
         return False
-
-
-def _scan(text: str, allowed: set[str] | None = None) -> Iterator[str | list[Call]]:
-    """The text's parts in order: plain text, and the calls that follow each marker."""
-    position = 0
-    while opening := _OPENING.search(text, position):
-        try:
-            value, end = _DECODER.raw_decode(text, opening.end())
-            if opening["name"]:
-                value = {"name": opening["name"], "arguments": value}
-            candidates = value if isinstance(value, list) else [value]
-            calls = [_call(each, allowed) for each in candidates]
-        except (ValueError, RecursionError):
-            yield text[position : opening.end()]
-            position = opening.end()
-        else:
-            yield text[position : opening.start()]
-            yield calls
-            closing = _CLOSING.match(text, end)
-            position = closing.end() if closing else end
-    yield text[position:]
-
-
-def _call(value: Any, allowed: set[str] | None) -> Call:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise ValueError("not a call")
-    if allowed is not None and value["name"] not in allowed:
-        raise ValueError("not allowed")
-    arguments = value.get("arguments", value.get("parameters", {}))
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    (value["name"] + arguments).encode()  # JSON can spell half a surrogate pair, which no reply can carry
-    # Nine letters and digits, because Mistral's templates accept no other ID when it comes back.
-    identifier = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    return {"id": identifier, "type": "function", "function": {"name": value["name"], "arguments": arguments}}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from google.protobuf import text_format
 
 from parley.app.api.triton.protocol import message
@@ -18,11 +19,23 @@ MAX_BYTES = 1 << 20
 _QUOTED_OR_BARE_LIST = re.compile(r"""("(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|#.*)|(?<=\w)\s*\[""")
 _TRANSLATED = {"name", "platform", "backend", "input", "output", "parameters", "model_transaction_policy"}
 _TRANSLATED |= {"sequence_batching", "ensemble_scheduling"}
+_VLLM_SETTINGS = {
+    "model": "source",
+    "revision": "revision",
+    "max_model_len": "context_length",
+    "tensor_parallel_size": "tensor_parallel_size",
+    "enable_prefix_caching": "prefix_cache",
+}
+# They mean the same in Parley's vLLM. Others may be gone from it, or be Parley's own to set.
+_VLLM_ARGUMENTS = (
+    *("dtype", "quantization", "kv_cache_dtype", "enforce_eager", "gpu_memory_utilization", "max_num_seqs"),
+    *("max_num_batched_tokens", "tokenizer", "trust_remote_code", "load_format"),
+)
 
 
 @dataclass(slots=True)
 class Imported:
-    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # none has a `source` yet
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # only the vLLM backend's have a `source` yet
     limits: dict[str, int] = field(default_factory=dict)
     unloadable: dict[str, str] = field(default_factory=dict)  # by model: what it had in place of a source
     left_out: list[str] = field(default_factory=list)
@@ -42,6 +55,10 @@ class _Model:
         self.inputs = {each.name: each for each in self.config.input}
         given = {key: value.string_value.strip() for key, value in self.config.parameters.items()}
         self._unread = {key: value for key, value in given.items() if value and not value.startswith("${")}
+
+    @property
+    def unsupported(self) -> str:
+        return f"the backend {shown(self.config.backend or self.config.platform)} is unsupported"
 
     def take(self, parameter: str) -> str | None:
         """A parameter's value. Those that are never taken are reported as left out."""
@@ -76,6 +93,15 @@ def read_repository(folder: Path) -> Imported:
         if "WAV_DATA" in model.inputs:
             _import_kaldi(model, imported)
             used.add(model.name)
+        elif model.config.backend == "vllm":
+            _import_vllm(model, imported)
+            used.add(model.name)
+        elif {"WAV", "TEXT_PREFIX"} <= model.inputs.keys():
+            imported.models[model.name] = {"task": "transcribe", "triton_backend": "whisper"}
+            imported.unloadable[model.name] = "Whisper's TensorRT engines"
+            used.add(model.name)
+        elif _is_whispers_decoder(model, models):
+            used.add(model.name)
         elif "input_ids" in model.inputs and "request_output_len" in model.inputs:
             used |= _import_tensorrt(model, models, imported)
     for model in models.values():
@@ -83,12 +109,39 @@ def read_repository(folder: Path) -> Imported:
             imported.models[model.name] = {"task": "generate"}
             imported.unloadable[model.name] = f"Its backend, {shown(model.config.backend or model.config.platform)},"
         elif model.name not in used:
-            imported.left_out.append(f"{model.name}: the whole model, which is neither TensorRT-LLM's nor Kaldi's")
+            imported.left_out.append(f"{model.name}: the whole model, since {model.unsupported}")
             continue
         imported.left_out += model.left_out()
     if not imported.models:
-        raise SetupError(f"{folder} has no model that generates text or transcribes speech.")
+        causes = "; ".join(f"in {model.name}, {model.unsupported}" for model in list(models.values())[:10])
+        raise SetupError(f"{folder} has no model that generates text or transcribes speech: {causes}.")
     return imported
+
+
+def _import_vllm(model: _Model, imported: Imported) -> None:
+    """Its arguments are in `model.json`, in the folder of its latest version."""
+    paths = sorted(model.folder.glob("[0-9]*/model.json"), key=lambda path: path.parent.name.zfill(9))
+    if not paths:
+        raise SetupError(f"{model.folder} has the vLLM backend, and no model.json in a version's folder.")
+    try:
+        arguments = msgspec.json.decode(_read(paths[-1]), type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SetupError(f"{paths[-1]} is not a JSON object: {error}.") from None
+    settings = {ours: arguments.pop(theirs) for theirs, ours in _VLLM_SETTINGS.items() if theirs in arguments}
+    passed_on = {name: arguments.pop(name) for name in _VLLM_ARGUMENTS if name in arguments}
+    imported.models[model.name] = {"task": "generate", "triton_backend": "vllm"} | settings
+    if passed_on:
+        imported.models[model.name]["vllm"] = passed_on
+    if arguments:
+        imported.left_out.append(f"{model.name}'s model.json: {', '.join(arguments)}")
+    if "source" not in settings:
+        imported.unloadable[model.name] = "A model.json without `model`"
+
+
+def _is_whispers_decoder(model: _Model, models: dict[str, _Model]) -> bool:
+    """It has the inner text model's configuration, and only Whisper's script calls it."""
+    callers = {name for other in models.values() for name in other.inputs} & {"WAV", "text_input"}
+    return "request_output_len" in model.inputs and callers == {"WAV"}
 
 
 def _import_kaldi(model: _Model, imported: Imported) -> None:

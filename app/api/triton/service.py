@@ -1,13 +1,14 @@
 """KServe's methods, for both transports. Replies are plain data, in the shape of its JSON."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from parley.app.api.triton import signatures
+from parley.app.api.triton import signatures, whisper
 from parley.app.api.triton.kaldi import chunks
 from parley.app.api.triton.kaldi.utterance import StreamConnection
 from parley.app.api.triton.kaldi.utterances import Utterances
@@ -32,6 +33,7 @@ class Service:
         self.settings = settings
         self._workers = workers
         self._jobs = jobs
+        self._sequences = sequences
         self.statistics = Statistics(directory)
         self._utterances = Utterances(settings, sequences, directory)
 
@@ -72,35 +74,32 @@ class Service:
         """Refuses at once what it can. Without a connection to stream on, there is exactly one answer."""
         name = self._find(inference.model, inference.version)
         model = self.settings.model(name)
-        known = signatures.KALDI_OUTPUTS if isinstance(model, SpeechModel) else batches.signature_for(inference).outputs
-        for output in inference.outputs:
-            if output not in known:
-                raise invalid(f"Model {inference.model!r} has no output {shown(output)}.{did_you_mean(output, known)}")
-        if isinstance(model, SpeechModel):
+        work: Callable[[Timing], AsyncGenerator[Answer]]
+        if not isinstance(model, SpeechModel):
+            _check_outputs(inference, batches.signature_for(inference).outputs)
+            _, text_model = self.settings.text_model(inference.model)
+            work = partial(
+                batches.Batch(inference, name, text_model, can_stream=connection is not None).answers, self._jobs
+            )
+        elif "WAV" in inference.inputs:
+            _check_outputs(inference, signatures.WHISPER.outputs)
+            work = partial(whisper.Recordings(inference, name, model).answers, self._sequences)
+        else:
+            _check_outputs(inference, signatures.KALDI_OUTPUTS)
             ON_ANY_MODEL.remove(inference.parameters)
-            chunk = chunks.read_chunk(inference, name, model)
-            return self._timed(name, chunk, connection)
-        _, text_model = self.settings.text_model(inference.model)
-        batch = batches.Batch(inference, name, text_model, can_stream=connection is not None)
-        return self._timed(name, batch, connection)
+            work = partial(self._transcribe, chunks.read_chunk(inference, name, model), connection)
+        return self._timed(name, work)
 
-    async def _timed(
-        self, model: str, work: chunks.Chunk | batches.Batch, connection: StreamConnection | None
-    ) -> AsyncGenerator[Answer]:
+    async def _timed(self, model: str, work: Callable[[Timing], AsyncGenerator[Answer]]) -> AsyncGenerator[Answer]:
         with self.statistics.timing(model) as timing:
-            async with aclosing(self._answers(work, connection, timing)) as answers:
+            async with aclosing(work(timing)) as answers:
                 async for answer in answers:
                     timing.succeeded = answer.last
                     yield answer
 
-    def _answers(
-        self, work: chunks.Chunk | batches.Batch, connection: StreamConnection | None, timing: Timing
+    async def _transcribe(
+        self, chunk: chunks.Chunk, connection: StreamConnection | None, _timing: Timing
     ) -> AsyncGenerator[Answer]:
-        if isinstance(work, batches.Batch):
-            return work.answers(self._jobs, timing)
-        return self._transcribe(work, connection)
-
-    async def _transcribe(self, chunk: chunks.Chunk, connection: StreamConnection | None) -> AsyncGenerator[Answer]:
         outputs = await self._utterances.submit(chunk, connection)
         yield Answer({name: np.array([[value]], object) for name, value in outputs.items()}, last=True)
 
@@ -108,3 +107,9 @@ class Service:
         name = self.settings.find(asked)
         check_version(asked, version)
         return name
+
+
+def _check_outputs(inference: Inference, known: Collection[str]) -> None:
+    for output in inference.outputs:
+        if output not in known:
+            raise invalid(f"Model {inference.model!r} has no output {shown(output)}.{did_you_mean(output, known)}")

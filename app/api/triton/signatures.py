@@ -30,14 +30,14 @@ _OPTIONS = (
     | _specs("UINT64", "random_seed seed")
     | _specs("BOOL", "early_stopping distinct ignore_eos exclude_input_in_output return_log_probs")
     | _specs("BOOL", "return_perf_metrics return_kv_cache_reuse_stats return_num_input_tokens return_num_output_tokens")
-    | _specs("BOOL", "return_context_logits return_generation_logits")
+    | _specs("BOOL", "return_context_logits return_generation_logits return_finish_reason return_cumulative_logprob")
     | _specs("BYTES", "guided_decoding_guide_type guided_decoding_guide cache_salt sampling_parameters")
 )
 CACHE_COUNTS = "kv_cache_alloc_new_blocks", "kv_cache_reused_blocks", "kv_cache_alloc_total_blocks"
 TIMES = "arrival_time_ns", "first_scheduled_time_ns", "first_token_time_ns", "last_token_time_ns"
 _REPORTS = (
     _specs("BYTES", "finish_reason", -1)
-    | _specs("FP32", "cum_log_probs", -1)
+    | _specs("FP32", "cum_log_probs cumulative_logprob", -1)
     | _specs("FP32", "output_log_probs", -1, -1)
     | _specs("INT32", "batch_index sequence_index num_input_tokens num_output_tokens", -1)
     | _specs("INT32", " ".join(CACHE_COUNTS), -1)
@@ -64,17 +64,27 @@ TOKENS = Signature(
     | _OPTIONS,
     outputs=_specs("INT32", "output_ids", -1, -1) | _specs("INT32", "sequence_length", -1) | _REPORTS,
 )
+VLLM = Signature(_specs("BYTES", "text_input"), _specs("INT32", "max_tokens") | TEXT.optional, TEXT.outputs)
+WHISPER = Signature(
+    required=_specs("FP32", "WAV", -1),
+    optional=_specs("BYTES", "TEXT_PREFIX") | _specs("INT32", "WAV_LENS"),
+    outputs=_specs("BYTES", "TRANSCRIPTS"),
+)
 KALDI_OUTPUTS = _specs("BYTES", "RAW_LATTICE TEXT CTM")
 
 
 def _signature(settings: Settings, asked: str) -> Signature:
     model = settings.model(settings.find(asked))
+    if isinstance(model, SpeechModel) and model.triton_backend == "whisper":
+        return WHISPER
     if isinstance(model, SpeechModel):
         inputs = _specs("FP32", "WAV_DATA", model.chunk_samples) | _specs("INT32", "WAV_DATA_DIM")
         return Signature(inputs, {}, KALDI_OUTPUTS)
     if not isinstance(model, TextModel):  # Triton has no protocol for it
         return Signature({}, {}, {})
-    return TOKENS if asked == TOKENS_MODEL else TEXT
+    if asked == TOKENS_MODEL:
+        return TOKENS
+    return VLLM if model.triton_backend == "vllm" else TEXT
 
 
 def metadata(settings: Settings, asked: str) -> dict[str, Any]:
@@ -105,7 +115,7 @@ def config(settings: Settings, asked: str) -> dict[str, Any]:
         "model_transaction_policy": {"decoupled": True},
     }
     model = settings.model(settings.find(asked))
-    if isinstance(model, SpeechModel):
+    if isinstance(model, SpeechModel) and model.triton_backend == "kaldi":
         described_model["sequence_batching"] = {
             "max_sequence_idle_microseconds": round(settings.idle_seconds(model) * 1e6),
             "oldest": {"max_candidate_sequences": settings.limits.sequences},

@@ -3,8 +3,9 @@
 from parley.app.backend import Event
 from parley.app.tasks.generate.journal import TextJournal
 from parley.app.tasks.generate.metrics import TextMetrics
+from parley.app.tasks.generate.prefixes import prefixes_of
 from parley.app.tasks.generate.settings import TextModel
-from parley.app.tasks.task import Task
+from parley.app.tasks.task import Prefixes, Task
 from parley.engines.text.types import Options, Output, TextRequest
 from parley.engines.types import TextModelSpec
 
@@ -40,5 +41,5 @@ class Generate(Task):
     def is_admitted(self, request: TextRequest) -> bool:
         return bool(request.conversation)
 
-    def affinity(self, request: TextRequest) -> str:
-        return request.conversation
+    def prefixes(self, request: TextRequest) -> Prefixes:
+        return prefixes_of(request)

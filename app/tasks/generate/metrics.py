@@ -33,7 +33,7 @@ class _RequestObserver:
         self._made_ns: dict[int, int] = {}  # when each choice's last token was made
 
     def observe(self, event: Event) -> None:
-        if not isinstance(event, Output):
+        if not isinstance(event, Output) or event.prompt:
             return
         if not self._series:
             metrics = self._metrics

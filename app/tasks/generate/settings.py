@@ -35,6 +35,7 @@ class TextModel(Model):
     speculation: Speculation = Speculation()
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     exclude_input_in_output: bool = False
+    triton_backend: Literal["tensorrtllm", "vllm"] = "tensorrtllm"  # whose defaults Triton's routes have
     chat_template: str | None = None
     context_length: Annotated[int, Field(ge=2)] | None = None
     kv_cache_mb: PositiveInt | None = None

@@ -13,6 +13,7 @@ class SpeechModel(Model, SpeechOptions):
     quantization: Literal["auto", "none", "int8"] = "auto"
     languages: list[Language] = []
     # For Triton's sequences.
+    triton_backend: Literal["kaldi", "whisper"] = "kaldi"  # whose tensors its metadata lists
     sample_rate: Rate = 16000
     chunk_samples: Annotated[int, Field(ge=1, le=1 << 20)] = 8160
     idle_seconds: PositiveFloat | None = None

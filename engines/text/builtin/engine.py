@@ -25,7 +25,9 @@ class BuiltinEngine(TextEngine):
     @property
     def load(self) -> Load:
         scheduler = self.batcher.scheduler
-        return Load(scheduler.batch, scheduler.pool.in_use, scheduler.pool.size)
+        return Load(
+            scheduler.batch, scheduler.pool.in_use, scheduler.pool.size, context_length=self.planner.context_length
+        )
 
     async def close(self) -> None:
         pass

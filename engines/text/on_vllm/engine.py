@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -77,9 +78,10 @@ class VllmEngine(TextEngine):
     def load(self) -> Load:
         blocks = self.core.blocks
         stats = self.core.stats
+        idle = Load(blocks=blocks, context_length=self.planner.context_length)
         if not self._requests:  # vLLM reports only as it steps
-            return Load(blocks=blocks)
-        return Load(stats.num_running_reqs, math.ceil(stats.kv_cache_usage * blocks), blocks)
+            return idle
+        return replace(idle, batch=stats.num_running_reqs, blocks_in_use=math.ceil(stats.kv_cache_usage * blocks))
 
     async def close(self) -> None:
         await self.core.close()

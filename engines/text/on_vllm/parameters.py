@@ -114,7 +114,8 @@ def _structured(guide: Guide) -> StructuredOutputsParams:
     if guide.kind == "grammar":
         return StructuredOutputsParams(grammar=guide.source)
     schema = json.loads(guide.source)
-    return StructuredOutputsParams(json={"x-guidance": JSON_STYLE} | (schema if isinstance(schema, dict) else {}))
+    schema = schema if isinstance(schema, dict) else {}
+    return StructuredOutputsParams(json=schema | {"x-guidance": JSON_STYLE | schema.get("x-guidance", {})})
 
 
 def _not_next(course: Course, given: list[int]) -> list[list[int]]:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from parley.engines.text import chat as chat_module
+from parley.engines.text import tool_prompts
 from parley.engines.text.plan import Planner
 from parley.engines.text.types import Chat, Options, TextRequest
 from parley.engines.text.vocabulary import Vocabulary
@@ -83,6 +84,8 @@ def plan(planner, chat):
 
 
 def reference(planner, chat, tokenize):
+    """transformers' rendering, once the tools stand in the messages if the template has no place for them."""
+    chat = tool_prompts.adapted(chat, planner._prompts._template(chat)._places, mark=str)
     return planner.vocabulary.tokenizer.apply_chat_template(
         chat.messages,
         chat.tools,

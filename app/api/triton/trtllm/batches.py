@@ -24,7 +24,7 @@ MAX_VALUES = 1 << 21  # each becomes an object
 # Asking for one of these outputs is as good as setting its flag.
 _FLAGS = {
     **dict.fromkeys(["cum_log_probs", "output_log_probs"], "return_log_probs"),
-    **{name: f"return_{name}" for name in ("num_input_tokens", "num_output_tokens")},
+    **{name: f"return_{name}" for name in ("num_input_tokens", "num_output_tokens", "cumulative_logprob")},
     **dict.fromkeys([*CACHE_COUNTS, *TIMES], "return_perf_metrics"),
 }
 
@@ -53,7 +53,7 @@ class Batch:
         body = fields.read(row, self._model, strict=True).model_copy(update=self._flags)
         stream = self._can_stream and bool(body.stream)
         self._bodies.append(body)
-        self._requests.append(fields.translate(body, self._name, stream, inference.id, inference.tenant))
+        self._requests.append(fields.translate(body, self._name, self._model, stream, inference.id, inference.tenant))
 
     async def answers(self, jobs: Jobs, timing: Timing) -> AsyncGenerator[Answer]:
         """Without a stream to send them on, the rows' outputs are joined into one answer."""

@@ -15,12 +15,14 @@ from parley.app.options.validation import MAX_ID_LENGTH, invalid, parse, refuse_
 from parley.app.settings import TextModel
 from parley.engines.text.types import TextRequest
 
+DEFAULT_MAX_TOKENS = 16  # as on Triton's vLLM backend
 MAX_SAMPLING_CHARACTERS = 1 << 20
 MAX_VOCABULARY = 1 << 19
 
 _WITHOUT_EFFECT = {"parameters", "sequence_id", "sequence_start", "sequence_end", "return_finish_reason"}
 _LISTS = {"stop", "bad_words", "embedding_bias_words", "embedding_bias_weights"}
 _TEXTS = {"stop", "bad_words", "embedding_bias_words", "guided_decoding_guide", "cache_salt", "id"}
+_TEXTS |= {"text_input", "sampling_parameters"}
 _TOKEN_LISTS = {"input_ids", "stop_words_list", "bad_words_list", "embedding_bias"}
 
 Token = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -50,11 +52,14 @@ class TokensRequest(Fields):
 Body = GenerateRequest | TokensRequest
 
 
-def read(data: dict[str, Any], model: TextModel, strict: bool = False) -> Body:
-    """Any value may be a list of one, as a tensor is. Unless `strict`, an unknown scalar passes, as in Triton."""
+def read(data: dict[str, Any], model: TextModel, strict: bool = False, streams: bool = False) -> Body:
+    """Any value may be a list of one, as a tensor is. Unless `strict`, an unknown scalar passes, as in Triton.
+
+    `streams` says that the route does so unless it is told otherwise.
+    """
     nested = data.pop("parameters", None)
     named = set(data) if strict else set()  # of these keys, none may be unknown
-    _merge(data, nested, "parameters")
+    _merge(data, _from_strings(nested, "parameters"), "parameters")
     sampling = _sampling_parameters(data.pop("sampling_parameters", None))
     named |= sampling.keys()
     _merge(data, sampling, "sampling_parameters")
@@ -74,19 +79,20 @@ def read(data: dict[str, Any], model: TextModel, strict: bool = False) -> Body:
             raise invalid(f"Unknown key {shown(key)}.")
 
     body = parse(kind, fields, hidden=("str",))
-    return model.complete(body).model_copy(update={"echo": _echoes(body, model)})
+    return model.complete(body).model_copy(update={"echo": _echoes(body, model, streams)})
 
 
-def translate(body: Body, name: str, stream: bool, request_id: str, tenant: str) -> TextRequest:
-    if body.max_tokens is None:
-        raise invalid("max_tokens: this key is required.")
+def translate(body: Body, name: str, model: TextModel, stream: bool, request_id: str, tenant: str) -> TextRequest:
     samples = (body.top_k or 0) > 0 or bool(body.top_p)
     route: dict[str, Any] = {
         "temperature": 1.0 if samples else 0.0,
         "penalty_rule": "tensorrt",
         "keep_stop": True,
-        "logprobs": 0 if body.return_log_probs else None,
+        "logprobs": 0 if body.return_log_probs or body.return_cumulative_logprob else None,
+        "max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens or 0),
     }
+    if model.triton_backend == "vllm":
+        route |= {"temperature": 1.0, "penalty_rule": "openai", "keep_stop": False}
     if body.timeout:
         deadline_seconds = min(body.timeout / 1e6, body.deadline_seconds or math.inf)
         body = body.model_copy(update={"deadline_seconds": deadline_seconds})
@@ -118,11 +124,13 @@ def _from_tensors(data: dict[str, Any], known: dict[str, str]) -> dict[str, Any]
     return fields
 
 
-def _echoes(body: Body, model: TextModel) -> bool:
+def _echoes(body: Body, model: TextModel, streams: bool) -> bool:
     if body.wants_prompt is not None:
         return body.wants_prompt
     if model.defaults.wants_prompt is not None:
         return model.defaults.wants_prompt
+    if model.triton_backend == "vllm" and (streams if body.stream is None else body.stream):
+        return False
     return not model.exclude_input_in_output
 
 
@@ -149,10 +157,15 @@ def _sampling_parameters(given: Any) -> dict[str, Any]:
         if len(given) > MAX_SAMPLING_CHARACTERS:
             raise invalid(f"sampling_parameters: it may have {MAX_SAMPLING_CHARACTERS} characters.")
         given = bounded_json.loads(given.encode() or b"{}", "sampling_parameters")
+    return _from_strings(given, "sampling_parameters")
+
+
+def _from_strings(given: Any, name: str) -> dict[str, Any]:
+    """Triton's parameters have no floats, so clients send numbers as strings."""
     options: dict[str, Any] = {}
-    _merge(options, given, "sampling_parameters")
+    _merge(options, given, name)
     for key, value in options.items():
-        if isinstance(value, str) and len(value) < 32 and spellings(Fields).get(key) not in _TEXTS:
+        if isinstance(value, str) and len(value) < 32 and spellings(GenerateRequest).get(key) not in _TEXTS:
             with suppress(ValueError):
                 options[key] = pydantic_core.from_json(value.lower())
     return options

@@ -62,9 +62,9 @@ def routes(settings: Settings, bodies: Bodies, jobs: Jobs, statistics: Statistic
         asked = http.path_params["model"]
         name, model = settings.text_model(asked)
         check_version(asked, http.path_params.get("version"))
-        body = fields.read(await bodies.json(http), model)
+        body = fields.read(await bodies.json(http), model, streams=events)
         stream = events and body.stream is not False
-        request = fields.translate(body, name, stream, body.id or "", tenant(http))
+        request = fields.translate(body, name, model, stream, body.id or "", tenant(http))
         return Relay(replies(request, body, asked), events, error_body)
 
     async def generate_text(http: Request) -> Response:

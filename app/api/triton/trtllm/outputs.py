@@ -57,6 +57,8 @@ class Outputs:
         if body.return_log_probs:
             columns["cum_log_probs"] = [delta.cumulative_logprob for delta in deltas]
             columns["output_log_probs"] = [[logprob.value for logprob in delta.logprobs] for delta in deltas]
+        if body.return_cumulative_logprob:
+            columns["cumulative_logprob"] = [delta.cumulative_logprob for delta in deltas]
         if usage and body.return_num_input_tokens:
             columns["num_input_tokens"] = [usage.prompt_tokens]
         if usage and body.return_perf_metrics:

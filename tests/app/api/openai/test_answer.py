@@ -6,18 +6,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from parley.app.api.openai import call_forms
 from parley.app.api.openai.answer import MARKERS, AnswerReader
 from parley.app.api.openai.tools import ToolPolicy
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>é"}}'
+MALFORMED = "malformed"
 F, G = ("f", '{"x": "</tool_call>é"}'), ("g", "{}")
 
 
 def read(pieces, thinking=False, parallel=True):
     reader = AnswerReader(ToolPolicy(recognised=True, guide=None, parallel=parallel), thinking, guided=False)
-    results = [reader.read(piece, last=False) for piece in pieces] + [reader.read("", last=True)]
+    results = [reader.read(piece) for piece in pieces] + [reader.read("", "stop")]
     calls = [tuple(call["function"].values()) for result in results for call in result.calls]
-    return "".join(result.reasoning for result in results), "".join(result.content for result in results), calls
+    return (
+        "".join(result.reasoning for result in results),
+        "".join(result.content for result in results),
+        (MALFORMED if results[-1].malformed else calls),
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,10 +37,10 @@ def read(pieces, thinking=False, parallel=True):
         (f"<tool_call>{CALL}</tool_call> Done.", ("", "Done.", [F])),
         (f'[TOOL_CALLS] [{CALL}, {{"name": "g", "arguments": {{}}}}]', ("", "", [F, G])),
         (f"[TOOL_CALLS]f[ARGS]{F[1]}[TOOL_CALLS]g[CALL_ID]abc123[ARGS]{{}}", ("", "", [F, G])),
-        ('See <tool_call>{"name": "f", "argu', ("", 'See <tool_call>{"name": "f", "argu', [])),
-        ("<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
-        (r'<tool_call>{"name": "\ud800"}', ("", r'<tool_call>{"name": "\ud800"}', [])),
-        ("<tool_call>" + "[" * 5000, ("", "<tool_call>" + "[" * 5000, [])),
+        ('See <tool_call>{"name": "f", "argu', ("", "See", MALFORMED)),
+        ("<tool_call>[1]</tool_call>", ("", "", MALFORMED)),
+        (r'<tool_call>{"name": "\ud800"}', ("", "", MALFORMED)),
+        ("<tool_call>" + "[" * 5000, ("", "", MALFORMED)),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -47,7 +53,12 @@ def test_without_parallel_calls_only_the_first_counts():
 
 
 @given(
-    text=st.lists(st.sampled_from([*MARKERS, CALL, " ", "\n", "a", "<", "[", "{}"]), max_size=10).map("".join),
+    text=st.lists(
+        st.sampled_from(
+            [*MARKERS, *call_forms.MARKERS, CALL, "analysis", "to=functions.f", " ", "\n", "a", "<", "[", "{}"]
+        ),
+        max_size=10,
+    ).map("".join),
     places=st.lists(st.integers(0, 150), max_size=10),
     thinking=st.booleans(),
 )

@@ -53,10 +53,10 @@ def says(server, monkeypatch):
     return says
 
 
-def test_a_strict_call_that_does_not_fit_is_written_again(client, says):  # noqa: F811
+@pytest.mark.parametrize("tools", [TOOLS, STRICT])
+def test_a_call_that_does_not_fit_is_written_again(client, says, tools):  # noqa: F811
     says("Wait." + call("weather", city="Rome") + call("weather", town="Oslo"))
-    assert calls(chat(client, tools=TOOLS).choices[0])[1] == ("weather", {"town": "Oslo"})
-    choice = chat_both_ways(client, tools=STRICT)
+    choice = chat_both_ways(client, tools=tools)
     kept, corrected = calls(choice)
     assert (choice.message.content, choice.finish_reason, kept) == (
         "Wait.",
@@ -77,6 +77,24 @@ def test_a_strict_call_that_fits_costs_nothing_more_and_the_parse_helper_reads_i
     assert len(requests) == 1 and "strict" not in requests[0].prompt.tools[0]["function"]
 
 
+def test_a_broken_call_is_stopped_early_and_written_again(client, says):  # noqa: F811
+    says("Wait.<tool_call>" + "I am not sure. " * 100)
+    reply = chat(client, tools=[CLOCK], parallel_tool_calls=False, max_tokens=2000)
+    assert (reply.choices[0].message.content, calls(reply.choices[0])) == ("Wait.", [("clock", {})])
+    assert reply.usage.prompt_tokens > 100 and 50 < reply.usage.completion_tokens < 1000
+    several = chat(client, tools=[CLOCK], parallel_tool_calls=False, max_tokens=100, n=2)
+    assert list(map(calls, several.choices)) == [[("clock", {})]] * 2
+
+
+def test_a_call_stands_if_its_lenient_schema_is_wrong(client, says):  # noqa: F811
+    says(call("weather", city="Oslo"))
+    wrong = {
+        "type": "function",
+        "function": {"name": "weather", "parameters": {"properties": {"city": {"type": "str"}}}},
+    }
+    assert calls(chat(client, tools=[wrong]).choices[0]) == [("weather", {"city": "Oslo"})]
+
+
 def test_only_allowed_tools_are_offered_and_called(client, says):  # noqa: F811
     def allowing(mode, name):
         allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
@@ -86,8 +104,7 @@ def test_only_allowed_tools_are_offered_and_called(client, says):  # noqa: F811
     requests = says(call("clock"))
     assert calls(allowing("auto", "clock")) == calls(allowing("required", "clock")) == [("clock", {})]
     assert requests[0].prompt.tools == [CLOCK]
-    assert calls(allowing("auto", "weather")) == []
-    assert calls(allowing("required", "weather"))[0][0] == "weather"
+    assert calls(allowing("auto", "weather"))[0][0] == calls(allowing("required", "weather"))[0][0] == "weather"
     with pytest.raises(openai.BadRequestError, match="Did you mean 'clock'"):
         allowing("auto", "clok")
 
