@@ -57,7 +57,7 @@ class ChatTemplate:
         if chat.continues:
             *earlier, begun = chat.messages
             chat = replace(chat, messages=[*earlier, begun | {"content": begun["content"] + _REPLY_GOES_ON}])
-        if tool_prompts.uses_tools(chat):
+        if tool_prompts.may_need_adapting(chat):
             chat = tool_prompts.adapted(chat, self._places, self.control.mark)
         marked = self._render(chat, max_characters)
         if not chat.continues or len(unmarked(marked)) > max_characters:

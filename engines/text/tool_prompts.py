@@ -4,7 +4,10 @@ Tools and calls have Hermes' tags. A result is a sentence, since a small model r
 where it should answer. Phi-4-mini has control tokens for all three.
 """
 
+import hashlib
+import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,10 +33,13 @@ class Places:
     """What a template shows of a chat."""
 
     system: bool
+    several_systems: bool  # in a row, at the start
     tools: bool
+    undescribed_tools: bool  # gpt-oss's template fails on those
     system_tools: bool  # as JSON under a system message's `tools`, which is Phi-4-mini's way
     history: bool  # calls and their results
     parallel: bool  # several calls in one message
+    any_ids: bool  # of calls. Mistral's templates want nine letters and digits
 
     @classmethod
     def probe(cls, render: Callable[[Chat], str]) -> "Places":
@@ -41,39 +47,94 @@ class Places:
         parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
         function = {"name": "offered_probe", "description": "A probe", "parameters": parameters}
         tools = [{"type": "function", "function": function}]
-        user = {"role": "user", "content": "Hello"}
+        undescribed = [{"type": "function", "function": {"name": "offered_probe", "parameters": parameters}}]
+        user = {"role": "user", "content": "user_probe"}
         system = {"role": "system", "content": "system_probe"}
 
-        def shows_calls(*names: str) -> bool:
-            ids = [str(number) * 9 for number in range(len(names))]  # as Mistral's templates want them
+        def shows_calls(*names: str, id_length: int = 9) -> bool:
+            ids = [str(number) * id_length for number in range(len(names))]
             functions = [{"name": name, "arguments": {"key": "value"}} for name in names]
             calls = [{"id": id, "type": "function", "function": each} for id, each in zip(ids, functions, strict=True)]
             results = [{"role": "tool", "tool_call_id": id, "content": "result_probe"} for id in ids]
             text = render(Chat([user, {"role": "assistant", "content": "", "tool_calls": calls}, *results], tools))
             return all(name in text for name in (*names, "result_probe"))
 
+        # A template that shows not even the user's text tells nothing, and gets its system messages as they are.
+        is_opaque = "user_probe" not in render(Chat([user]))
         return cls(
-            system="system_probe" in render(Chat([system, user])),
+            system=is_opaque or "system_probe" in render(Chat([system, user])),
+            several_systems=is_opaque or render(Chat([system, system, user])).count("system_probe") > 1,
             tools="offered_probe" in render(Chat([user], tools)),
+            undescribed_tools="offered_probe" in render(Chat([user], undescribed)),
             system_tools="offered_probe" in render(Chat([system | {"tools": "offered_probe"}, user])),
             history=shows_calls("first_probe"),
             parallel=shows_calls("first_probe", "second_probe"),
+            any_ids=shows_calls("first_probe", id_length=24),
         )
 
 
-def uses_tools(chat: Chat) -> bool:
+def may_need_adapting(chat: Chat) -> bool:
+    return _uses_tools(chat) or (bool(chat.messages) and chat.messages[0]["role"] == "system")
+
+
+def _uses_tools(chat: Chat) -> bool:
     return bool(chat.tools) or any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
 
 
 def adapted(chat: Chat, places: Places, mark: Mark) -> Chat:
+    if not places.several_systems:
+        chat = replace(chat, messages=_with_one_system(chat.messages))
+    if _uses_tools(chat):
+        chat = _adapted_tools(chat, places, mark)
+    return chat if places.system else replace(chat, messages=_without_system(chat.messages))
+
+
+def _adapted_tools(chat: Chat, places: Places, mark: Mark) -> Chat:
     messages = chat.messages
+    tools = chat.tools
     if not places.history:
         messages = _history_in_tokens(messages, mark) if places.system_tools else _history_in_text(chat, mark)
     elif not places.parallel:
         messages = list(_one_call_each(messages))
-    if chat.tools and not places.tools:
-        messages = _with_tools(messages, chat.tools, places, mark)
-    return replace(chat, messages=messages)
+    if places.history and not places.any_ids:
+        messages = list(map(_with_short_ids, messages))
+    if tools and not places.tools:
+        messages = _with_tools(messages, tools, places, mark)
+    elif tools and not places.undescribed_tools:
+        tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+    return replace(chat, messages=messages, tools=tools)
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    if len(leading) < 2:
+        return messages
+    return [leading[0] | {"content": "\n\n".join(each["content"] for each in leading)}, *messages[len(leading) :]]
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    """Its text goes at the start of the user's first turn."""
+    first, *rest = messages
+    if first["role"] != "system":
+        return messages
+    if not rest or rest[0]["role"] != "user":
+        return [first | {"role": "user"}, *rest]
+    return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+
+
+def _with_short_ids(message: Message) -> Message:
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": _short_id(call.get("id"))} for call in message["tool_calls"]]}
+    if message["role"] == "tool":
+        return message | {"tool_call_id": _short_id(message.get("tool_call_id"))}
+    return message
+
+
+def _short_id(id: str | None) -> str:
+    """A hash, so that a call keeps its ID from step to step and the prompt stays cached."""
+    if id and re.fullmatch(r"[a-zA-Z0-9]{9}", id):
+        return id
+    return hashlib.sha256((id or "").encode()).hexdigest()[:9]
 
 
 def _as_json(value: Any) -> str:
@@ -105,7 +166,7 @@ def _history_in_text(chat: Chat, mark: Mark) -> list[Message]:
     messages = chat.messages
     uncalled = dict.fromkeys(tool["function"]["name"] for tool in chat.tools or ())
     names: dict[str | None, str] = {}  # by the ID of each call so far
-    written: list[Message] = []
+    turns: list[list[Message]] = []
     for before, message, after in zip([{}, *messages], messages, [*messages[1:], {}], strict=False):
         if "tool_calls" in message:
             for call in message["tool_calls"]:
@@ -117,9 +178,10 @@ def _history_in_text(chat: Chat, mark: Mark) -> list[Message]:
             result = _RESULT.format(name=name, content=message["content"])
             message = {"role": "user", "content": result + _after_result(after, list(uncalled))}
         if before.get("role") == "tool" and message["role"] == "user":
-            message = message | {"content": f"{written.pop()['content']}\n{message['content']}"}
-        written.append(message)
-    return written
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [turn[-1] | {"content": "\n".join(each["content"] for each in turn)} for turn in turns]
 
 
 def _after_result(following: Message, uncalled: list[str]) -> str:

@@ -4,7 +4,8 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +15,15 @@ import pydantic_core
 MISTRAL = "[TOOL_CALLS]"
 LLAMA = "<|python_tag|>"
 PHI = "functools"  # only at a reply's start
-OPENINGS = "<tool_call>", MISTRAL, LLAMA, "<|tool_call|>", "<function="
+XML = "<function="
+OPENINGS = "<tool_call>", MISTRAL, LLAMA, "<|tool_call|>", XML
 # Some tokenizers mark these as special, and the engine would otherwise drop them.
 MARKERS = (*OPENINGS, "</tool_call>", "<|/tool_call|>", "[CALL_ID]", "[ARGS]")
 MAX_HEAD_CHARACTERS = 32  # after an opening, that may yet turn out to be more of it, such as Mistral's `[ARGS]`
+MAX_BRANCHES = 256  # of a value's schema, that are searched for its types
 
+_MARKER = re.compile("|".join(map(re.escape, OPENINGS)))
+_WORD = re.compile(r"\s*([\w.-]{0,128})")
 _OPENING = re.compile(
     r"(?:<tool_call>\s*)?<function=(?P<xml>[^>\s]{1,200})>\s*"
     r"|(?:\[TOOL_CALLS\](?:\s*(?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?)?"
@@ -26,6 +31,11 @@ _OPENING = re.compile(
 )
 _CLOSING = re.compile(r"\s*(?:</function>)?\s*(?:</tool_call>|<\|/tool_call\|>|<\|call\|>)?\s*")
 _ANOTHER = re.compile(r'[;,]?\s*(?=\{\s*"(?:name|type)")')
+_CUT_ANOTHER = '{"name"', '{"type"'
+_SPACE = re.compile(r"\s*")
+_SEPARATOR = re.compile(r"\s*(?:,\s*|(?=\]))")
+# A value may hold `</function>`. The second form is for a model that leaves its last parameter open.
+_XML_END = re.compile(r"(?<=</parameter>)\s*</function>|</function>\s*</tool_call>")
 _PARAMETER = re.compile(r"<parameter=([^>\n]{1,200})>\n?(.*?)\n?(?:</parameter>|(?=<parameter=)|\Z)", re.DOTALL)
 _PYTHON_VALUES = {"True": True, "False": False, "None": None}  # as a template writes them
 _DECODER = json.JSONDecoder()
@@ -48,11 +58,51 @@ class _UnfinishedError(Exception):
     pass
 
 
-def read(text: str, schemas: Schemas) -> Reading:
+def find_opening(text: str, start: int, names: Collection[str], starts_line: bool) -> tuple[int, bool]:
+    """Where the next call may begin, or the text's end, and whether one surely does.
+
+    Prose can mention a marker, so in mid-line it counts only if what follows it looks like a call.
+    """
+    for marker in _MARKER.finditer(text, start):
+        space = marker.start()
+        while space > start and text[space - 1].isspace():
+            space -= 1
+        if (starts_line and space == start) or "\n" in text[space : marker.start()]:
+            return marker.start(), True
+        following = _WORD.match(text, marker.end())
+        assert following
+        word = following[1]
+        rest = text[following.end() : following.end() + len(XML)]
+        if word:
+            opens = word in names or (marker[0] == MISTRAL and rest.startswith("["))
+            is_undecided = not rest
+        else:
+            opens = marker[0] != XML and rest.startswith(("{", "[", XML))
+            is_undecided = rest != XML and XML.startswith(rest)
+        if opens or is_undecided:
+            return marker.start(), not is_undecided
+    return len(text), False
+
+
+def begun_marker(text: str, markers: tuple[str, ...]) -> int:
+    """Where the text ends in the start of one of them, or else its end."""
+    sizes = [size for marker in markers for size in range(len(marker)) if text.endswith(marker[:size])]
+    return len(text) - max(sizes, default=0)
+
+
+def read(text: str, schemas: Schemas, is_cut: bool = False, text_from: int = 0) -> Reading:
+    """`is_cut` says that the token limit ended it. Text that stands before `text_from` is left out."""
     reading = Reading()
     position = 0
-    while opening := _OPENING.search(text, position):
-        reading.text += text[position : opening.start()]
+    while True:
+        start, found = find_opening(text, position, schemas, starts_line=True)
+        if not found:
+            end = position + _before_cut_call(text[position:start]) if is_cut else len(text)
+            reading.text += text[max(position, text_from) : end]
+            return reading
+        reading.text += text[max(position, text_from) : start]
+        opening = _OPENING.match(text, start)
+        assert opening
         try:
             position = _read_calls(text, opening, schemas, reading.calls)
         except _UnfinishedError:
@@ -61,8 +111,14 @@ def read(text: str, schemas: Schemas) -> Reading:
         except (ValueError, RecursionError):
             reading.malformed = True
             return reading
-    reading.text += text[position:]
-    return reading
+
+
+def _before_cut_call(tail: str) -> int:
+    """How much of the text after the last call is surely no part of its closing, or of another call."""
+    compact = "".join(tail.split()).lstrip(";,")
+    if any(head.startswith(compact) for head in _CUT_ANOTHER):
+        return 0
+    return begun_marker(tail, (*MARKERS, "</function>", "<|call|>"))
 
 
 def _read_calls(text: str, opening: re.Match[str], schemas: Schemas, calls: list[Call]) -> int:
@@ -70,20 +126,41 @@ def _read_calls(text: str, opening: re.Match[str], schemas: Schemas, calls: list
     name = opening["xml"] or opening["name"]
     start = opening.end()
     if opening["xml"] and not text.startswith("{", start):
-        end = text.find("</function>", start)
-        if end < 0:
-            raise _UnfinishedError
+        end = _xml_end(text, start)
         calls.append(_call({"name": name, "arguments": _parameters(text[start:end], schemas.get(name, {}))}))
         return _after(_CLOSING, text, end)
     while True:
-        value, end = _json_at(text, start)
-        if name:
-            value = {"name": name, "arguments": value}
-        calls += [_call(each) for each in (value if isinstance(value, list) else [value])]
+        if not name and text.startswith("[", start):
+            end = _read_list(text, start, calls)
+        else:
+            value, end = _json_at(text, start)
+            calls.append(_call({"name": name, "arguments": value} if name else value))
         end = _after(_CLOSING, text, end)
         start = _after(_ANOTHER, text, end)
         if name or not _ANOTHER.match(text, end):
             return end
+
+
+def _xml_end(text: str, start: int) -> int:
+    if text.startswith("</function>", start):
+        return start
+    end = _XML_END.search(text, start)
+    if not end:
+        raise _UnfinishedError
+    return end.start()
+
+
+def _read_list(text: str, start: int, calls: list[Call]) -> int:
+    """An element at a time, so that the calls before a cut or a fault are kept."""
+    position = _after(_SPACE, text, start + 1)
+    while not text.startswith("]", position):
+        value, end = _json_at(text, position)
+        calls.append(_call(value))
+        separator = _SEPARATOR.match(text, end)
+        if not separator:
+            raise ValueError("not a list") if text[end:].strip() else _UnfinishedError
+        position = separator.end()
+    return position + 1
 
 
 def _after(pattern: re.Pattern[str], text: str, position: int) -> int:
@@ -106,13 +183,14 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
 
 def _parameters(body: str, schema: dict[str, Any]) -> dict[str, Any]:
     """XML's values have no quotes, so the schema says which are strings."""
-    properties = schema.get("properties")
-    properties = properties if isinstance(properties, dict) else {}
-    return {key: _typed(value, properties.get(key)) for key, value in _PARAMETER.findall(body)}
+    properties: dict[str, Any] = {}
+    for branch in _branches(schema, schema):
+        if isinstance(branch.get("properties"), dict):
+            properties = branch["properties"] | properties
+    return {key: _typed(value, _types(properties.get(key), schema)) for key, value in _PARAMETER.findall(body)}
 
 
-def _typed(value: str, schema: Any) -> Any:
-    types = _types(schema)
+def _typed(value: str, types: list[Any]) -> Any:
     if "string" in types and not ("null" in types and value in ("null", "None")):
         return value
     with suppress(ValueError):
@@ -120,13 +198,40 @@ def _typed(value: str, schema: Any) -> Any:
     return _PYTHON_VALUES.get(value.strip(), value)
 
 
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    own = schema.get("type")
-    branches = schema.get("anyOf")
-    others = [kind for branch in branches for kind in _types(branch)] if isinstance(branches, list) else []
-    return (own if isinstance(own, list) else [own]) + others
+def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
+    types: list[Any] = []
+    for branch in _branches(schema, root):
+        own = branch.get("type")
+        types += own[:MAX_BRANCHES] if isinstance(own, list) else [own]
+        choices = [branch["const"]] if "const" in branch else branch.get("enum")
+        if isinstance(choices, list):
+            kinds = set(map(type, choices[:MAX_BRANCHES]))
+            types += [name for kind, name in ((str, "string"), (type(None), "null")) if kind in kinds]
+    return types
+
+
+def _branches(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schema, and those that it refers to or combines. References can form a loop, hence the limit."""
+    waiting = deque([schema])
+    for _ in range(MAX_BRANCHES):
+        if not waiting:
+            return
+        branch = waiting.popleft()
+        if not isinstance(branch, dict):
+            continue
+        yield branch
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(branch.get(keyword), list):
+                waiting += branch[keyword][:MAX_BRANCHES]
+        if isinstance(branch.get("$ref"), str):
+            waiting.append(_referred(branch["$ref"], root))
+
+
+def _referred(reference: str, root: dict[str, Any]) -> Any:
+    target: Any = root
+    for key in reference[:1024].split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _call(value: Any) -> Call:

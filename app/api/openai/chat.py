@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from parley.app.api.openai import call_forms
@@ -18,8 +18,10 @@ from parley.app.jobs.admission import Jobs
 from parley.app.jobs.generation import Window, generate
 from parley.app.options.validation import invalid
 from parley.app.settings import TextModel
-from parley.engines.text.types import Delta, Guide, Logprob, Options, Output, TextRequest, Usage
+from parley.engines.text.types import Chat, Delta, Guide, Logprob, Options, Output, TextRequest, Usage
 from parley.engines.types import Code, ParleyError
+
+MAX_PREAMBLE_CHARACTERS = 300  # of prose, after which a reply that has a format to follow is taken to call nothing
 
 
 class _Part(NamedTuple):
@@ -33,14 +35,15 @@ class _Reader:
 
     answer: AnswerReader
     unread: str = ""  # to read before the model's own text
-    repeated: int = 0  # characters of content that the client wrote itself, and does not want back
+    opening: Piece = field(default_factory=Piece)  # to give before it
 
     def read(self, delta: Delta) -> Piece:
         piece = self.answer.read(self.unread + delta.text, delta.finish_reason)
+        piece.reasoning = self.opening.reasoning + piece.reasoning
+        piece.content = self.opening.content + piece.content
         self.unread = ""
-        content = piece.content[self.repeated :]
-        self.repeated = max(0, self.repeated - len(piece.content))
-        return replace(piece, content=content)
+        self.opening = Piece()
+        return piece
 
 
 class ChatCompletion:
@@ -65,8 +68,9 @@ class ChatCompletion:
         self._began = time.monotonic()
 
     async def choices(self) -> Choices:
+        probed_tokens = 0
         if self._request.options.guide and self._policy.recognised:
-            await self._choose_between_calls_and_format()
+            probed_tokens = await self._choose_between_calls_and_format()
             outputs = self._second_pass(self._request)
         elif self._policy.recognised and self._has_one_reply:  # streamed, so that a broken call can be stopped
             outputs = generate(self._jobs, replace(self._request, stream=True))
@@ -86,6 +90,8 @@ class ChatCompletion:
                     begun.add(index)
                     if choice:
                         yield choice
+        if probed_tokens:
+            yield Usage(prompt_tokens=0, completion_tokens=probed_tokens)
 
     @property
     def _has_one_reply(self) -> bool:
@@ -117,18 +123,24 @@ class ChatCompletion:
 
     def _reader(self, first: Output, guided: bool) -> _Reader:
         reader = AnswerReader(self._policy, first.starts_thinking, guided)
-        last = self._chat.messages[-1]
-        if not self._chat.continues or self._policy.guide:
+        if not self._chat.continues:
             return _Reader(reader)
-        if self._body.messages[-1].get("prefix"):  # as at Mistral, the reply then holds its own start
-            return _Reader(reader, unread=last["content"])
-        reader.read(last["content"])
-        return _Reader(reader, repeated=reader.held_content)
+        begun = self._chat.messages[-1]["content"]
+        if not self._body.messages[-1].get("prefix"):
+            if not self._policy.guide:
+                reader.skip(begun)
+            return _Reader(reader)
+        # As at Mistral, the reply holds its own start.
+        if not self._policy.guide:
+            return _Reader(reader, unread=begun)
+        free = AnswerReader(replace(self._policy, recognised=True, guide=None), first.starts_thinking, guided=False)
+        return _Reader(reader, opening=free.read(begun, "length"))  # the forced calls replace any that it begins
 
     async def _held_to_schemas(self, delta: Delta, piece: Piece) -> tuple[Delta, Piece, Usage]:
         """The last part of a reply, with calls that fit, and the work that this took."""
+        written = piece.before_fault if piece.malformed else piece.calls
         try:
-            guide = self._policy.required().guide if piece.malformed else self._policy.correction(piece.calls)
+            guide = self._policy.correction(written, then_more=piece.malformed)
             output = await self._call_again(guide) if guide else None
         except ParleyError as error:
             if error.failure.code != Code.INVALID_REQUEST or not self._policy.may_keep(piece.calls):
@@ -139,31 +151,47 @@ class ChatCompletion:
         assert output.usage
         (again,) = output.deltas
         reader = AnswerReader(replace(self._policy, guide=guide), thinking=False, guided=True)
-        piece = replace(piece, calls=reader.read(again.text, again.finish_reason).calls)
+        calls = reader.read(again.text, again.finish_reason).calls
+        calls += filter(self._policy.fits, written[len(calls) :])  # if the token limit cut the second pass short
+        piece = replace(piece, calls=calls)
         is_cut_short = delta.finish_reason == "length" and not piece.malformed
         return replace(delta, finish_reason="length" if is_cut_short else again.finish_reason), piece, output.usage
 
-    async def _choose_between_calls_and_format(self) -> None:
-        """A format's guide would rule out every call, so the model first shows, unguided, whether it starts one."""
+    async def _choose_between_calls_and_format(self) -> int:
+        """A format's guide would rule out every call, so the model first shows, unguided, whether it starts one.
+
+        Returns how many tokens that took.
+        """
         unguided = replace(self._request, options=self._one_reply(None), stream=True)
         reader = None
+        tokens = 0
+        content = ""
+        preamble = 0  # characters that the model has written since its content began
         async with aclosing(generate(self._jobs, unguided)) as outputs:
             async for output in outputs:
-                reader = reader or AnswerReader(self._policy, output.starts_thinking, guided=False)
-                piece = reader.read("".join(delta.text for delta in output.deltas))
-                if reader.in_calls:
+                reader = reader or self._reader(output, guided=False)
+                for delta in output.deltas:
+                    tokens += len(delta.tokens)
+                    content += reader.read(delta).content
+                    preamble += len(delta.text) if content else 0
+                if reader.answer.in_calls:
                     self._policy = self._policy.required()
                     options = replace(self._request.options, guide=self._policy.guide)
-                    self._request = replace(self._request, options=options)
-                if reader.in_calls or piece.content:
-                    return
+                    self._request = replace(self._request, prompt=self._without_begun_reply(), options=options)
+                    break
+                if content.lstrip().startswith(("{", "[")) or preamble > MAX_PREAMBLE_CHARACTERS:
+                    break
+        return tokens
+
+    def _without_begun_reply(self) -> Chat:
+        """The chat from which calls are forced, since what was begun may be the very call."""
+        chat = self._chat
+        if not chat.continues:
+            return chat
+        return replace(chat, messages=chat.messages[:-1] or chat.messages, add_generation_prompt=True, continues=False)
 
     async def _call_again(self, guide: Guide) -> Output:
-        chat = self._chat
-        if chat.continues:  # what was begun may be the very call
-            chat = replace(
-                chat, messages=chat.messages[:-1] or chat.messages, add_generation_prompt=True, continues=False
-            )
+        chat = self._without_begun_reply()
         options = replace(self._one_reply(guide), stop=())
         async with aclosing(
             self._second_pass(replace(self._request, prompt=chat, options=options, stream=False))

@@ -66,29 +66,43 @@ class ToolPolicy:
         max_calls = MAX_FORCED_CALLS if self.parallel else 1
         return replace(self, recognised=False, guide=_forcing(self.offered, max_calls))
 
-    def correction(self, calls: list[Call]) -> Guide | None:
-        """A guide to write these calls again, unless they surely fit. It keeps those that do as they are."""
+    def correction(self, calls: list[Call], then_more: bool = False) -> Guide | None:
+        """A guide to write these calls again, unless they surely fit. It keeps those that do as they are.
+
+        With `then_more`, at least one call follows them, in place of a broken one.
+        """
         if self.guide:
             return None
+        if then_more and not calls:
+            return self.required().guide
         numbers = {function.name: number for number, function in enumerate(self.offered)}
+        any_call = "(" + " | ".join(f"call_{number}" for number in numbers.values()) + ")"
         written: list[str] = []
-        rules: dict[int, str] = {}
+        needed: set[int] = set()
         for call in calls:
             name = call["function"]["name"]
-            arguments = call["function"]["arguments"]
-            if name not in numbers:
-                return self.required().guide
-            number = numbers[name]
-            if _fits(arguments, self.offered[number]):
-                written.append(_literal(_as_written(name, arguments)))
-                continue
-            if number not in rules:
-                rules[number] = _rules(number, self.offered[number])
-            written.append(f"call_{number}")
-        if not rules:
+            if self.fits(call):
+                written.append(_literal(_as_written(name, call["function"]["arguments"])))
+            elif name in numbers:
+                written.append(f"call_{numbers[name]}")
+                needed.add(numbers[name])
+            else:
+                written.append(any_call)
+                needed.update(numbers.values())
+        if then_more:
+            written.append(f'{any_call} (", " {any_call}){{0,{max(1, MAX_FORCED_CALLS - len(calls) - 1)}}}')
+            needed.update(numbers.values())
+        if not needed:
             return None
         start = 'start: "[" ' + ' ", " '.join(written) + ' "]"'
-        return checked_guide(Guide("grammar", "\n".join([start, *rules.values()])))
+        rules = [_rules(number, self.offered[number]) for number in sorted(needed)]
+        return checked_guide(Guide("grammar", "\n".join([start, *rules])))
+
+    def fits(self, call: Call) -> bool:
+        """Whether it surely names an offered function and fits its schema."""
+        functions = {function.name: function for function in self.offered}
+        function = functions.get(call["function"]["name"])
+        return function is not None and _fits(call["function"]["arguments"], function)
 
     def may_keep(self, calls: list[Call]) -> bool:
         """Whether they can stand as they are, if no grammar can be made of their schemas."""

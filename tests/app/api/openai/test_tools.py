@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from parley.app.api.openai.chat import ChatCompletion
 from parley.app.api.openai.schemas import surely_fits
 from parley.engines.text.grammar import Grammar
 from parley.engines.text.types import Guide
@@ -78,7 +79,7 @@ def test_a_strict_call_that_fits_costs_nothing_more_and_the_parse_helper_reads_i
 
 
 def test_a_broken_call_is_stopped_early_and_written_again(client, says):  # noqa: F811
-    says("Wait.<tool_call>" + "I am not sure. " * 100)
+    says("Wait.\n<tool_call>" + "I am not sure. " * 100)
     reply = chat(client, tools=[CLOCK], parallel_tool_calls=False, max_tokens=2000)
     assert (reply.choices[0].message.content, calls(reply.choices[0])) == ("Wait.", [("clock", {})])
     assert reply.usage.prompt_tokens > 100 and 50 < reply.usage.completion_tokens < 1000
@@ -115,6 +116,46 @@ def test_a_response_format_leaves_the_model_free_to_call_a_tool(client, says):  
     assert calls(chat_both_ways(client, **options)) == [("clock", {})]
     says("It is Paris.")
     assert json.loads(chat_both_ways(client, **options).message.content) == {"sure": True}
+
+
+@pytest.mark.parametrize("fault", ["<tool_call>[1]</tool_call>", call("unknown")])
+def test_a_call_that_fits_is_kept_when_a_later_one_is_written_again(client, says, fault):  # noqa: F811
+    keys = {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"const": 1}}
+    parameters = {"properties": {"n": {"enum": list(range(1000))}, "by": keys | {"type": "object"}}}
+    says(call("pick", n=731) + fault)
+    tools = [{"type": "function", "function": {"name": "pick", "parameters": parameters}}]
+    assert calls(chat(client, tools=tools, max_tokens=200).choices[0])[0] == ("pick", {"n": 731})
+
+
+def test_a_call_that_fits_outlives_a_second_pass_that_is_cut_off(client, says, monkeypatch):  # noqa: F811
+    one_reply = ChatCompletion._one_reply
+    monkeypatch.setattr(
+        ChatCompletion, "_one_reply", lambda *given: dataclasses.replace(one_reply(*given), max_tokens=3)
+    )
+    says(call("weather", town="Oslo") + call("weather", city="Rome"))
+    choice = chat_both_ways(client, tools=TOOLS)
+    assert (calls(choice), choice.finish_reason) == ([("weather", {"city": "Rome"})], "length")
+
+
+def test_a_call_beside_a_format_may_follow_prose_or_be_begun_and_both_passes_count(client, says):  # noqa: F811
+    options = {"tools": [CLOCK], "parallel_tool_calls": False}
+    forced = chat(client, tool_choice="required", **options)
+    requests = says("Let me check.\n" + call("clock"))
+    reply = chat(client, response_format=ANSWER, **options)
+    assert calls(reply.choices[0]) == [("clock", {})]
+    assert reply.usage.completion_tokens > forced.usage.completion_tokens
+
+    says("{}}</tool_call>")
+    begun = [*QUESTION, {"role": "assistant", "content": '<tool_call>{"name": "clock", "arguments": '}]
+    options |= {"messages": begun, "extra_body": {"continue_final_message": True}}
+    assert calls(chat_both_ways(client, response_format={"type": "json_object"}, **options)) == [("clock", {})]
+    assert requests[-1].prompt.messages == QUESTION
+
+
+def test_forced_calls_come_with_the_replys_prefix(client):  # noqa: F811
+    begun = [*QUESTION, {"role": "assistant", "content": "Let me see.", "prefix": True}]
+    choice = chat_both_ways(client, messages=begun, tools=[CLOCK], tool_choice="required", parallel_tool_calls=False)
+    assert (choice.message.content, calls(choice)) == ("Let me see.", [("clock", {})])
 
 
 NAMES = st.sampled_from("ab")
