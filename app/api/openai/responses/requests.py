@@ -60,6 +60,8 @@ def read(data: dict[str, Any]) -> tuple[ResponseRequest, chat.ChatRequest]:
     others = {key: value for key, value in data.items() if key not in ResponseRequest.model_fields}
     unknown = others.keys() - chat.ChatRequest.model_fields.keys() - chat.WITHOUT_EFFECT
     refuse_near_misses(unknown - {"max_completion_tokens"}, ResponseRequest.model_fields)
+    refuse_near_misses(data.get("text", ()), Text.model_fields)
+    refuse_near_misses(data.get("reasoning", ()), Reasoning.model_fields)
     translated = {
         "model": body.model,
         "messages": _messages(body),
@@ -69,7 +71,7 @@ def read(data: dict[str, Any]) -> tuple[ResponseRequest, chat.ChatRequest]:
         "verbosity": body.text.verbosity,
         "reasoning_effort": body.reasoning.effort,
         "max_tokens": body.max_output_tokens,
-        "logprobs": LOGPROBS in body.include or bool(body.top_logprobs),
+        "logprobs": True if LOGPROBS in body.include or body.top_logprobs else None,
         "top_logprobs": body.top_logprobs,
     }
     given = {key: value for key, value in translated.items() if value is not None}
@@ -136,6 +138,8 @@ def _messages(body: ResponseRequest) -> list[Item]:
                 raise _refusal(f"{place}: item_reference", _STATEFUL)
             case other:
                 raise _refusal(place, f"items of type {shown(other)}")
+        if item.get("prefix") is not None:  # the chat's own rules then say where it may stand
+            messages[-1]["prefix"] = item["prefix"]
     return messages
 
 

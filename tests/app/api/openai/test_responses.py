@@ -68,6 +68,9 @@ def test_a_failure_in_mid_stream_is_the_last_event(client, says, monkeypatch):  
         ({"input": [{"type": "function_call"}]}, "name"),
         ({"input": []}, "input"),
         ({"instruction": "Be brief."}, "Did you mean 'instructions'"),
+        ({"reasoning": {"efort": "low"}}, "Did you mean 'effort'"),
+        ({"text": {"formatt": {"type": "text"}}}, "Did you mean 'format'"),
+        ({"input": [{"role": "user", "content": "Hi", "prefix": True}]}, "prefix"),
         ({"max_output_tokens": 10**6}, "maximum context length"),
     ],
     ids=lambda value: str(value)[:30],
@@ -75,3 +78,9 @@ def test_a_failure_in_mid_stream_is_the_last_event(client, says, monkeypatch):  
 def test_a_refusal_names_its_cause(client, body, cause, stream):
     reply = post(client, "responses", **{"model": "llm", "input": "Hi", "stream": stream} | body)
     assert reply.status_code == 400 and re.search(cause, reply.json()["error"]["message"])
+
+
+def test_a_prefix_and_logprobs_reach_the_chat():
+    begun = {"role": "assistant", "content": "It is", "prefix": True}
+    _, body = read({"model": "llm", "input": [*QUESTION, begun], "logprobs": True})
+    assert body.continues and body.logprobs
