@@ -60,6 +60,7 @@ def read(data: dict[str, Any], model: TextModel, strict: bool = False, streams: 
     nested = data.pop("parameters", None)
     named = set(data) if strict else set()  # of these keys, none may be unknown
     _merge(data, _from_strings(nested, "parameters"), "parameters")
+    is_vllm_style = model.triton_backend == "vllm" or data.get("sampling_parameters") is not None
     sampling = _sampling_parameters(data.pop("sampling_parameters", None))
     named |= sampling.keys()
     _merge(data, sampling, "sampling_parameters")
@@ -71,6 +72,8 @@ def read(data: dict[str, Any], model: TextModel, strict: bool = False, streams: 
         del fields["stop"]
     elif kind is TokensRequest and fields.get("stop") in ([True], True):
         raise invalid("stop: Parley does not stop a request by its id. Cancel the call instead.")
+    if "best_of" in fields and fields["best_of"] == fields.get("n"):  # every reply is returned, so none is chosen
+        del fields["best_of"]
     fields = ON_TRITON.remove(fields)
     unknown = {key: data[key] for key in fields if key not in known and key not in _WITHOUT_EFFECT}
     refuse_near_misses(unknown, known)
@@ -79,17 +82,21 @@ def read(data: dict[str, Any], model: TextModel, strict: bool = False, streams: 
             raise invalid(f"Unknown key {shown(key)}.")
 
     body = parse(kind, fields, hidden=("str",))
-    return model.complete(body).model_copy(update={"echo": _echoes(body, model, streams)})
+    body = model.complete(body).model_copy(update={"echo": _echoes(body, model, streams)})
+    if is_vllm_style and body.max_tokens is None:
+        return body.model_copy(update={"max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)})
+    return body
 
 
 def translate(body: Body, name: str, model: TextModel, stream: bool, request_id: str, tenant: str) -> TextRequest:
+    if body.max_tokens is None:
+        raise invalid("max_tokens: this key is required.")
     samples = (body.top_k or 0) > 0 or bool(body.top_p)
     route: dict[str, Any] = {
         "temperature": 1.0 if samples else 0.0,
         "penalty_rule": "tensorrt",
         "keep_stop": True,
         "logprobs": 0 if body.return_log_probs or body.return_cumulative_logprob else None,
-        "max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens or 0),
     }
     if model.triton_backend == "vllm":
         route |= {"temperature": 1.0, "penalty_rule": "openai", "keep_stop": False}

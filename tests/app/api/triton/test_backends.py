@@ -8,7 +8,9 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from parley.app.api.triton.repository import read_repository
-from parley.engines.types import SetupError
+from parley.app.api.triton.trtllm import fields
+from parley.app.settings import TextModel
+from parley.engines.types import ParleyError, SetupError
 from tests.app.api.triton.support import Stream
 from tests.support.models import CLIPS, SMOL
 
@@ -105,3 +107,11 @@ def test_whispers_client(server, imported):
 def test_what_cannot_be_imported_is_named(tmp_path, files, cause):
     with pytest.raises(SetupError, match=cause):
         repository(tmp_path, files)
+
+
+def test_sampling_parameters_bring_vllms_limit_and_its_best_of_to_any_model():
+    model = TextModel(task="generate", source=SMOL)
+    body = fields.read({"text_input": FRANCE, "sampling_parameters": '{"n": 2, "best_of": 2}'}, model)
+    assert (body.n, body.max_tokens) == (2, 16)
+    with pytest.raises(ParleyError, match="best_of"):
+        fields.read({"text_input": FRANCE, "n": 2, "best_of": 3}, model)

@@ -149,6 +149,7 @@ def test_a_models_defaults_fill_in_for_old_clients(server):
         (b"[" * 100_000, "recursion limit"),
         (b"[1]", "JSON object"),
         (b'{"max_tokens": 3}', "text_input: this key is required"),
+        (b'{"text_input": "a"}', "max_tokens: this key is required"),
         ({"text_input": 5}, "text_input: should be a valid string"),
         ({"text_input": ["a", "b"]}, "text_input"),
         ({"text_input": "word " * 9000}, "maximum context length is 8192"),
