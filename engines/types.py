@@ -137,6 +137,8 @@ class SpeechModelSpec(ModelSpec):
 
     language: str | None = None
     languages: list[str] = field(default_factory=list)
+    chunk_ms: int | None = None
+    slots: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

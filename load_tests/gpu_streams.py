@@ -10,7 +10,6 @@ import random
 import sys
 import threading
 import time
-import wave
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,11 +18,14 @@ import huggingface_hub
 import numpy as np
 import torch
 
-from load_tests import random_models, telephone
+from load_tests import random_models, random_transducers, telephone
 from parley.engines import kernels
 from parley.engines.interface import Event
 from parley.engines.runtime.compute import ComputeThread
 from parley.engines.runtime.devices import half_precision
+from parley.engines.speech.chunked.geometry import FRAME_MS
+from parley.engines.speech.chunked.on_torch import TorchNemotron
+from parley.engines.speech.chunked.recogniser import StreamingRecogniser
 from parley.engines.speech.engine import SpeechEngine
 from parley.engines.speech.load import avoid_cudnn_attention, load_frontend, load_recogniser, with_remedies
 from parley.engines.speech.models import short_turns
@@ -78,10 +80,9 @@ class Tally:
 
 def sentence(frames_per_tick: int) -> list[Audio]:
     """Without the silence around it, so that it can be repeated with no pause that would end a segment early."""
-    with wave.open(str(Path(short_turns.__file__).with_name("primer.wav"))) as file:
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
-    first, *_, last = np.flatnonzero(np.abs(samples) > 1000)
-    frames = telephone.frames(telephone.encode(samples[first:last] / 32768, RATE))
+    samples = random_transducers.sentence()
+    first, *_, last = np.flatnonzero(np.abs(samples) > 0.03)
+    frames = telephone.frames(telephone.encode(samples[first:last], RATE))
     ends = range(frames_per_tick, len(frames) + 1, frames_per_tick)
     return [Audio(b"".join(frames[end - frames_per_tick : end])) for end in ends]
 
@@ -139,17 +140,23 @@ def build(options: argparse.Namespace, compute: ComputeThread, tally: Tally) -> 
         avoid_cudnn_attention()
     recogniser: Recogniser
     folder = None if options.rehearse else find_weights(options.model)
+    slots = max(options.streams, 4) if options.chunk_ms else None
     if folder:
-        recogniser = load_recogniser(folder, device, use_kernels=False)
+        recogniser = load_recogniser(folder, device, use_kernels=False, chunk_ms=options.chunk_ms, slots=slots)
+    elif slots:
+        model = random_transducers.transducer("nemotron_asr_streaming", options.rehearse).to(device, dtype)
+        recogniser = random_transducers.streaming_recogniser(model, options.chunk_ms // FRAME_MS, slots)
     else:
         model = random_models.speech_model("parakeet_tdt", options.rehearse)
         recogniser = random_models.recogniser(model.to(device, dtype))
     graphs = "none"
-    if isinstance(recogniser, Parakeet):
+    network = recogniser.model if isinstance(recogniser, StreamingRecogniser) else recogniser
+    if isinstance(network, Parakeet | TorchNemotron):
         if options.eager:
-            recogniser.graphs = None
-        recogniser.warm_up()
-        graphs = str(len(recogniser.graphs or ()))
+            network.graphs = None
+        network.warm_up()
+        graphs = str(len(network.graphs or ()))
+    if isinstance(recogniser, Parakeet):
         # Random weights are never sure, so every call would be heard again in halves.
         recogniser = with_remedies(recogniser) if folder else short_turns.ShortTurns(recogniser)
     has_silero = importlib.util.find_spec("silero_vad") and not kernels.why_unavailable()
@@ -183,10 +190,13 @@ def main() -> None:
     parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="a folder, or a name in the hub's cache")
     parser.add_argument("--no-partials", dest="partials", action="store_false", help="ask for finals alone")
     parser.add_argument("--frames-per-tick", type=int, default=FRAMES_PER_TICK, help="of 20 ms (default: %(default)s)")
+    parser.add_argument("--chunk-ms", type=int, choices=(80, 160, 560, 1120), help="with Nemotron, which streams")
     parser.add_argument("--eager", action="store_true", help="without CUDA graphs")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU: a check, not a measurement")
     if parser.parse_args().rehearse:
         parser.set_defaults(**REHEARSED_DEFAULTS)
+    if parser.parse_args().chunk_ms:
+        parser.set_defaults(model="nvidia/nemotron-speech-streaming-en-0.6b")
     options = parser.parse_args()
     if options.model != parser.get_default("model") and not find_weights(options.model):
         parser.error(f"--model {options.model} is neither a folder nor in the hub's cache")

@@ -50,6 +50,8 @@ def speech_model(kind: str, tiny: bool) -> Any:
         model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**shape, conv_dim=[32 if tiny else 512] * 7))
     elif kind == "parakeet_ctc":
         model = transformers.ParakeetForCTC(transformers.ParakeetCTCConfig(encoder_config=encoder))
+    elif kind == "parakeet_rnnt":
+        model = transformers.ParakeetForRNNT(transformers.ParakeetRNNTConfig(encoder_config=encoder))
     else:
         model = transformers.ParakeetForTDT(
             transformers.ParakeetTDTConfig(encoder_config=encoder | {"num_mel_bins": 128})
@@ -85,7 +87,13 @@ def save_tiny_recogniser(folder: Path) -> Path:
     model.ctc_head.bias.data[64] += 4.5
     for parameter in model.ctc_head.parameters():  # as sure of its words as a real model, or they would be heard again
         parameter.data *= 16
+    return save_recogniser(model, folder)
+
+
+def save_recogniser(model: Any, folder: Path) -> Path:
+    """As a published checkpoint is. Each token is a word: "w" and its number."""
     model.save_pretrained(folder)
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{number}": number for number in range(65)}, "▁w0"))
+    words = {f"▁w{number}": number for number in range(model.config.vocab_size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "▁w0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
     return folder

@@ -41,10 +41,10 @@ ENDING_SECONDS = 60
 SETTINGS = {"models": {"asr": {"task": "transcribe", "source": "stand-in"}}, "limits": {"sequences": 10_000}}
 
 
-def run_worker(pipe: Connection, threads: int) -> None:
+def run_worker(pipe: Connection, threads: int, chunk_ms: int | None) -> None:
     """It sends its grant, and then answers each message with the seconds for which its device has been busy."""
     # Imported here, so that only this process loads torch.
-    from load_tests.stand_in import StandIn
+    from load_tests.stand_in import Device, StandIn, streaming_stand_in
     from parley.deployments.link.server import LinkServer
     from parley.engines.host import Host
     from parley.engines.kernels.team import use_threads
@@ -53,11 +53,12 @@ def run_worker(pipe: Connection, threads: int) -> None:
 
     async def serve() -> None:
         host = Host("cpu", threads)
-        device = StandIn()
+        device = Device()
+        recogniser = streaming_stand_in(device, chunk_ms) if chunk_ms else with_remedies(StandIn(device))
 
         def build() -> SpeechEngine:
             use_threads(threads)
-            return SpeechEngine(with_remedies(device), load_frontend(use_kernels=True), host.compute, host.emit)
+            return SpeechEngine(recogniser, load_frontend(use_kernels=True), host.compute, host.emit)
 
         host.engines["asr"] = await asyncio.wrap_future(host.compute.call(build))
         host.weights["asr"] = "none"
@@ -238,11 +239,13 @@ async def _hold(pipe: Connection, pid: int, recordings: list[bytes], count: int,
     return tally
 
 
-def measure(recordings: list[bytes], count: int = GOAL_CALLS, seconds: float = 60) -> dict[str, bool]:
+def measure(
+    recordings: list[bytes], count: int = GOAL_CALLS, seconds: float = 60, chunk_ms: int | None = None
+) -> dict[str, bool]:
     print(f"A simulation of {count} calls on one worker", flush=True)
     processes = multiprocessing.get_context("spawn")
     ours, theirs = processes.Pipe()
-    worker = processes.Process(target=run_worker, args=(theirs, psutil.cpu_count()), daemon=True)
+    worker = processes.Process(target=run_worker, args=(theirs, psutil.cpu_count(), chunk_ms), daemon=True)
     worker.start()
     theirs.close()
     assert worker.pid
@@ -267,9 +270,10 @@ def main() -> None:
     parser.add_argument("--sides-apart", action="store_true", help="each channel is a call of its own")
     parser.add_argument("--count", type=int, default=GOAL_CALLS)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--chunk-ms", type=int, help="with a recogniser that streams, in place of Parakeet")
     options = parser.parse_args()
     print(processor())
-    conclude(measure(read_calls(options.calls, options.sides_apart), options.count, options.seconds))
+    conclude(measure(read_calls(options.calls, options.sides_apart), options.count, options.seconds, options.chunk_ms))
 
 
 if __name__ == "__main__":

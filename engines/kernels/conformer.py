@@ -22,7 +22,8 @@ EPSILON = 1e-5
 class Layer(NamedTuple):
     """One layer's weights. Those with no shape given are packed matrices."""
 
-    norms: np.ndarray  # [norm, weight and bias, width]: one before each of the four blocks, and one after them
+    # [norm, weight and bias, width]: before each of the four blocks, after them, and in a causal convolution
+    norms: np.ndarray
     up: np.ndarray  # two matrices, one for each feed-forward block
     down: np.ndarray  # likewise
     qkv: np.ndarray
@@ -48,7 +49,7 @@ class Scratch(NamedTuple):
 
 
 @kernel()
-def _norm_and_multiply(member: Member, x: np.ndarray, norm: np.ndarray, matrix: np.ndarray, scratch: Scratch) -> None:
+def norm_and_multiply(member: Member, x: np.ndarray, norm: np.ndarray, matrix: np.ndarray, scratch: Scratch) -> None:
     """How every block starts: scratch.wide = layer_norm(x) @ matrix."""
     normed = scratch.rows[member.number, : x.shape[1]]
     while take_row(member, len(x)):
@@ -60,10 +61,10 @@ def _norm_and_multiply(member: Member, x: np.ndarray, norm: np.ndarray, matrix: 
 
 
 @kernel()
-def _feed_forward(
+def feed_forward(
     member: Member, x: np.ndarray, norm: np.ndarray, up: np.ndarray, down: np.ndarray, scratch: Scratch
 ) -> None:
-    _norm_and_multiply(member, x, norm, up, scratch)
+    norm_and_multiply(member, x, norm, up, scratch)
     while take_row(member, len(x)):
         row = taken(member)
         inner = scratch.wide[row, : len(up) * PANEL]
@@ -73,18 +74,22 @@ def _feed_forward(
 
 
 @kernel()
+def gate(row: np.ndarray, width: int) -> None:
+    """GLU, in place."""
+    gates = row[width:]
+    for channel in range(width):
+        row[channel] *= sigmoid(gates[channel])
+
+
+@kernel()
 def _convolution(member: Member, x: np.ndarray, layer: Layer, segments: np.ndarray, scratch: Scratch) -> None:
     """GLU, then a depthwise convolution over time."""
     taps, width = layer.taps.shape
     reach = taps // 2
     mixed = scratch.rows[member.number, : x.shape[1]]
-    _norm_and_multiply(member, x, layer.norms[2], layer.convolution_input, scratch)
+    norm_and_multiply(member, x, layer.norms[2], layer.convolution_input, scratch)
     while take_row(member, len(x)):
-        row = taken(member)
-        value = scratch.wide[row]
-        gate = scratch.wide[row, width:]
-        for channel in range(width):
-            value[channel] *= sigmoid(gate[channel])
+        gate(scratch.wide[taken(member)], width)
     while take_row(member, len(x)):
         row = taken(member)
         copy(layer.taps_bias, mixed)
@@ -163,7 +168,7 @@ def _attend(qkv: np.ndarray, head: int, layer: Layer, out: np.ndarray, scratch: 
 @kernel()
 def _attention(member: Member, x: np.ndarray, layer: Layer, bounds: np.ndarray, scratch: Scratch) -> None:
     heads = len(layer.positions)
-    _norm_and_multiply(member, x, layer.norms[1], layer.qkv, scratch)
+    norm_and_multiply(member, x, layer.norms[1], layer.qkv, scratch)
     while take(member, (len(bounds) - 1) * heads, np.int64(1)):
         segment, head = divmod(taken(member), heads)
         start = bounds[segment]
@@ -176,10 +181,10 @@ def _attention(member: Member, x: np.ndarray, layer: Layer, bounds: np.ndarray, 
 def _layer(
     member: Member, x: np.ndarray, layer: Layer, bounds: np.ndarray, segments: np.ndarray, scratch: Scratch
 ) -> None:
-    _feed_forward(member, x, layer.norms[0], layer.up[0], layer.down[0], scratch)
+    feed_forward(member, x, layer.norms[0], layer.up[0], layer.down[0], scratch)
     _attention(member, x, layer, bounds, scratch)
     _convolution(member, x, layer, segments, scratch)
-    _feed_forward(member, x, layer.norms[3], layer.up[1], layer.down[1], scratch)
+    feed_forward(member, x, layer.norms[3], layer.up[1], layer.down[1], scratch)
     while take_row(member, len(x)):
         row = taken(member)
         layer_norm(x[row], layer.norms[4, 0], layer.norms[4, 1], EPSILON)

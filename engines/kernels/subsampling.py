@@ -10,16 +10,22 @@ Convolution = tuple[np.ndarray, np.ndarray]  # weights as [3, 3, channel], and b
 
 
 @kernel()
-def _halve_frame(x: np.ndarray, centre: int, weight: np.ndarray, bias: np.ndarray, frame: np.ndarray) -> None:
-    """One frame of output, from the three around `x[centre]`. An input of one channel feeds every output channel."""
+def _halve_frame(
+    x: np.ndarray, centre: int, weight: np.ndarray, bias: np.ndarray, frame: np.ndarray, padding: int = 1
+) -> None:
+    """One frame of output, from the three around `x[centre]`. An input of one channel feeds every output channel.
+
+    `padding` is how many bands of zeros lie below the first.
+    """
     times, bands, input_channels = x.shape
     for band in range(len(frame)):
         out = frame[band]
+        lowest = 2 * band - padding
         copy(bias, out)
         for i in range(max(0, centre - 1), min(times, centre + 2)):
-            for j in range(max(0, 2 * band - 1), min(bands, 2 * band + 2)):
+            for j in range(max(0, lowest), min(bands, lowest + 3)):
                 source = x[i, j]
-                taps = weight[i - centre + 1, j - 2 * band + 1]
+                taps = weight[i - centre + 1, j - lowest]
                 if input_channels == 1:
                     value = source[0]
                     for c in range(len(out)):
@@ -52,6 +58,15 @@ def halve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     y = np.empty(((len(x) + 1) // 2, (x.shape[1] + 1) // 2, len(bias)), np.float32)
     for t in range(len(y)):
         _halve_frame(x, 2 * t, weight, bias, y[t])
+    return y
+
+
+@kernel(allocates=True)
+def halve_causally(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """As a cache-aware model does: `x` begins with the past that it needs, and two bands are padded below."""
+    y = np.empty((len(x) // 2, x.shape[1] // 2 + 1, len(bias)), np.float32)
+    for t in range(len(y)):
+        _halve_frame(x, 2 * t + 1, weight, bias, y[t], np.int64(2))
     return y
 
 

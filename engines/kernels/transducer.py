@@ -1,4 +1,4 @@
-"""Greedy decoding of a token-and-duration transducer, for many clips in step."""
+"""Greedy decoding of a transducer, with durations (TDT) or without (RNN-T), for many clips in step."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Transducer(NamedTuple):
     gates: np.ndarray  # for each layer of the LSTM, from its input and its hidden state side by side
     predictor: np.ndarray  # from the LSTM's output to the prediction
     joint: np.ndarray  # to the tokens' logits, and then the durations'
-    durations: np.ndarray  # how many frames each duration skips
+    durations: np.ndarray  # how many frames each duration skips; empty for an RNN-T
     blank: int
     max_symbols_per_frame: int
 
@@ -91,7 +91,9 @@ def joint(team: np.ndarray, net: Transducer, sums: np.ndarray) -> tuple[np.ndarr
             row[i] = np.float32(0) if row[i] < 0 else row[i]
     logits = product(team, sums, net.joint)
     vocabulary = len(net.embeddings)
-    skips = np.empty(len(sums), np.int64)
+    skips = np.zeros(len(sums), np.int64)
+    if not len(net.durations):
+        return logits, skips
     for i in range(len(sums)):
         duration_logits = logits[i, vocabulary : vocabulary + len(net.durations)]
         skips[i] = net.durations[_argmax(duration_logits)]

@@ -20,7 +20,15 @@ from parley.engines.types import ModelSpec, SetupError, SpeechModelSpec, TextMod
 
 logger = logging.getLogger("parley")
 
-RECOGNISERS = ("parakeet_tdt", "parakeet_ctc", "wav2vec2", "whisper")
+RECOGNISERS = (
+    "parakeet_tdt",
+    "parakeet_rnnt",
+    "parakeet_ctc",
+    "nemotron_asr_streaming",
+    "nemotron3_5_asr",
+    "wav2vec2",
+    "whisper",
+)
 TESTED_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",

@@ -4,7 +4,7 @@ Live audio is read as it comes, between the layers of any pass. The recogniser h
 
 1. live: the finals of callers who are waiting
 2. early: finals that are begun during a pause, before it is long enough to end the segment, and guesses at them
-3. partials
+3. partials, which for a recogniser that streams are the chunks of open segments
 4. bulk: the finals of recordings, whose audio is read only as fast as it is recognised
 """
 
@@ -19,6 +19,7 @@ import numpy as np
 from parley.engines.interface import Emit, Event
 from parley.engines.runtime.compute import ComputeThread, Pass, Urgency, isolating
 from parley.engines.runtime.lag import Lag
+from parley.engines.speech.chunked.recogniser import StreamingRecogniser
 from parley.engines.speech.lanes import MAX_PASSES, Batch, Lane, pop_first
 from parley.engines.speech.recogniser import Hints, Hypothesis, Recogniser
 from parley.engines.speech.streaming.clips import Clip, by_window
@@ -31,6 +32,7 @@ from parley.engines.types import Failure, Load, report
 FRAMES_PER_READ = 2048  # of the detector's: a slice's worth
 READS_PER_PASS = 16  # so that hours of silence cannot keep an upload's segment waiting
 PARTIALS_SHARE = 0.5  # of the device's time at most: under load they thin out
+GATHER_SECONDS = 0.08  # between the passes of a recogniser that streams, so that more chunks share each
 SHORT_PASS_SECONDS = 100  # of audio. A GPU cannot pause a pass, so a live final may have to wait behind all of it
 LIVE_FOR_SECONDS = 5  # after live audio, uploads keep to one short pass at a time
 RESAMPLED_SECONDS = 20  # of audio: a slice's worth
@@ -44,6 +46,7 @@ class SpeechEngine:
         self.path = recogniser.path
         self.languages = recogniser.languages
         self._recogniser = recogniser
+        self._slots = recogniser.slots if isinstance(recogniser, StreamingRecogniser) else None
         self._frontend = frontend
         self._compute = compute
         self._emit = emit
@@ -68,7 +71,8 @@ class SpeechEngine:
     @property
     def load(self) -> Load:
         batch = sum(len(lane.batch) for lane in self._lanes)
-        return Load(batch, lagging=self._reading_lag.lagging or self._finals_lag.lagging)
+        is_full = self._slots is not None and self._slots.in_use == self._slots.count
+        return Load(batch, lagging=self._reading_lag.lagging or self._finals_lag.lagging or is_full)
 
     def start(self, job: str, request: SpeechRequest) -> None:
         self.send(job, request)
@@ -207,6 +211,7 @@ class SpeechEngine:
     def _partials_turn(self, batch: Batch) -> Pass[None]:
         lane = self._partials
         windows = []
+        began = time.monotonic()
         room = min(self._recogniser.pass_seconds, SHORT_PASS_SECONDS)
         while lane.streams and room > 0:
             stream = pop_first(lane.streams)
@@ -218,7 +223,10 @@ class SpeechEngine:
                 self._fail(stream, error)
         lane.spent = 0.0
         yield from self._recognise(batch, windows, send_partials=True)
-        lane.rests_until = time.monotonic() + lane.spent * (1 / PARTIALS_SHARE - 1)
+        if not self._slots:
+            lane.rests_until = time.monotonic() + lane.spent * (1 / PARTIALS_SHARE - 1)
+        elif room > 0:  # every chunk must be heard some time, so these do not thin out
+            lane.rests_until = began + GATHER_SECONDS
 
     def _bulk_turn(self, batch: Batch) -> Pass[None]:
         lane = self._bulk
@@ -325,6 +333,7 @@ class SpeechEngine:
             if isinstance(event, Done | Failure):
                 self._drop(stream)
                 return
+        stream.free_slots()
         (self._live if stream.live else self._bulk).clips += stream.due()
         self._queue(stream)
 
@@ -336,6 +345,7 @@ class SpeechEngine:
 
     def _drop(self, stream: Stream) -> None:
         stream.dropped = True
+        stream.free_slots()
         del self._streams[stream.job]
         for waiting in (self._unread, self._partials.streams, self._bulk.streams):
             waiting.pop(stream, None)

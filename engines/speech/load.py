@@ -13,6 +13,9 @@ from parley.engines.kernels import kernel_path
 from parley.engines.runtime import devices, sources
 from parley.engines.runtime.compute import ComputeThread, finish
 from parley.engines.runtime.weights import Weights
+from parley.engines.speech.chunked.load import STREAMING_KINDS, load_streaming
+from parley.engines.speech.chunked.on_torch import TorchNemotron
+from parley.engines.speech.chunked.recogniser import StreamingRecogniser
 from parley.engines.speech.engine import SpeechEngine
 from parley.engines.speech.models import mel
 from parley.engines.speech.models.cut_speech import CutSpeech
@@ -33,19 +36,23 @@ logger = logging.getLogger("parley")
 def load_speech_engine(
     spec: SpeechModelSpec, folder: Path, device: torch.device, use_kernels: bool, compute: ComputeThread, emit: Emit
 ) -> SpeechEngine:
-    recogniser = load_recogniser(folder, device, use_kernels, spec.precision(auto=Precision.INT8))
+    kind = sources.read_config(spec)["model_type"]
+    precision = spec.precision(auto=Precision.INT8)
+    recogniser = load_recogniser(folder, device, use_kernels, precision, spec.chunk_ms, spec.slots)
     frontend = load_frontend(use_kernels)
     recogniser.languages = frozenset(spec.languages or recogniser.languages)
     if spec.language and spec.language not in recogniser.languages:
         raise SetupError(f"its `language` should be one of {', '.join(sorted(recogniser.languages))}")
     if isinstance(recogniser, Parakeet):
         capture_graphs(recogniser, device)
-    if sources.read_config(spec)["model_type"].startswith("parakeet"):
+    if isinstance(recogniser, StreamingRecogniser) and isinstance(recogniser.model, TorchNemotron):
+        capture_graphs(recogniser.model, device)
+    if kind.startswith("parakeet"):
         recogniser = with_remedies(recogniser)
     # The kernels compile on their first call, which should not be a user's.
     everything = Hints(hotwords=(("the", 4.0),), alternatives=True, final=False)
     finish(recogniser.transcribe([np.zeros(RATE, np.float32)], [everything]))
-    if device.type == "cuda":
+    if device.type == "cuda" and not isinstance(recogniser, StreamingRecogniser):  # whose largest step is a graph
         reserve_peak(recogniser)
     return SpeechEngine(recogniser, frontend, compute, emit)
 
@@ -54,7 +61,7 @@ def with_remedies(parakeet: Recogniser) -> Recogniser:
     return JoinedSpeech(ShortTurns(CutSpeech(parakeet)))
 
 
-def capture_graphs(recogniser: Parakeet, device: torch.device) -> None:
+def capture_graphs(recogniser: Parakeet | TorchNemotron, device: torch.device) -> None:
     """A capture runs its work eagerly first. Replays have a pool of their own, so that memory is given back."""
     with devices.keeping_reserve(device):  # the memory that another speech model has reserved
         recogniser.warm_up()
@@ -81,12 +88,21 @@ def load_frontend(use_kernels: bool) -> Frontend:
 
 
 def load_recogniser(
-    folder: Path, device: torch.device, use_kernels: bool, precision: Precision = Precision.FLOAT
+    folder: Path,
+    device: torch.device,
+    use_kernels: bool,
+    precision: Precision = Precision.FLOAT,
+    chunk_ms: int | None = None,
+    slots: int | None = None,
 ) -> Recogniser:
     """`precision` counts only on the kernels."""
     if device.type == "cuda":
         avoid_cudnn_attention()
     config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type in STREAMING_KINDS:
+        return load_streaming(folder, device, use_kernels, precision, chunk_ms, slots)
+    if chunk_ms or slots:
+        raise SetupError(f"`{'chunk_ms' if chunk_ms else 'slots'}` is only for {' and '.join(STREAMING_KINDS)} models")
     load = {"wav2vec2": _load_wav2vec2, "whisper": _load_whisper}.get(config.model_type, _load_parakeet)
     return load(folder, config, device, use_kernels and device.type == "cpu", precision)
 
@@ -141,7 +157,8 @@ def _load_parakeet(
         if not reason:
             return KernelParakeet(Weights.open(folder), config, speller, precision)
         logger.info("The model runs on plain torch: %s", reason)
-    auto = transformers.AutoModelForCTC if config.model_type == "parakeet_ctc" else transformers.AutoModelForTDT
+    heads = {"parakeet_ctc": transformers.AutoModelForCTC, "parakeet_rnnt": transformers.AutoModelForRNNT}
+    auto = heads.get(config.model_type, transformers.AutoModelForTDT)
     dtype = torch.float32 if device.type == "cpu" else devices.half_precision(config.dtype)
     model = auto.from_pretrained(folder, dtype=dtype)
     return Parakeet(model.requires_grad_(False).to(device), speller)

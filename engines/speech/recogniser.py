@@ -16,6 +16,7 @@ from tokenizers import decoders
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from parley.engines.runtime.compute import Pass
+from parley.engines.speech.chunked.slots import Hearing
 from parley.engines.speech.decoding.hotwords import ClipScorer, Spotter, names_in
 from parley.engines.speech.decoding.languages import Alphabet
 from parley.engines.speech.decoding.loops import without_loops
@@ -50,6 +51,9 @@ class Hints:
     voiced: tuple[Span, ...] = ()  # from the clip's start
     cut_start: bool = False  # it begins in running speech
     cut_end: bool = False  # it ends in running speech
+    # For a recogniser that streams.
+    hearing: Hearing | None = None  # what it has heard of the clip's segment
+    skipped: int | None = None  # for a partial: how many of the segment's first samples the clip lacks
     # For the clip's result, if the rest of the pass will take longer. Only the outermost recogniser may call it.
     deliver: Callable[["Hypothesis"], None] = field(default=_ignore, compare=False)
 

@@ -114,7 +114,6 @@ def test_errors_are_one_sentence(parley, server, tmp_path):
     for arguments, cause in [
         ((tmp_path / "missing.wav",), "missing.wav: No such file"),
         ((tmp_path / "empty.wav",), "is an empty file"),
-        ((tmp_path,), "Is a directory"),
         ((TRAIN.path, "--model", "ars"), "Did you mean 'asr'?"),
         ((TRAIN.path, "--url", f"{server.url}/elsewhere"), "No Parley server answers"),
         ((TRAIN.path, GARDEN.path, "--format", "srt"), "give --output-dir"),

@@ -1,5 +1,6 @@
 """The GPU checks must run where there is only torch, transformers and numpy."""
 
+import re
 import subprocess
 import sys
 import unittest
@@ -13,6 +14,8 @@ import tests.gpu.test_half_precision, tests.gpu.test_replay
 sys.argv = ["gpu", "--rehearse"]
 runpy.run_module("load_tests.gpu", run_name="__main__")
 runpy.run_module("load_tests.gpu_streams", run_name="__main__")
+sys.argv += ["--chunk-ms", "560"]
+runpy.run_module("load_tests.gpu_streams", run_name="__main__")
 """
 
 
@@ -23,4 +26,4 @@ class BareMachine(unittest.TestCase):
         )
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertEqual(result.stdout.count("ratio"), 2)
-        self.assertRegex(result.stdout, r"median \d+ ms, 99th percentile \d+ ms")
+        self.assertEqual(len(re.findall(r"median \d+ ms, 99th percentile \d+ ms", result.stdout)), 2)

@@ -8,7 +8,7 @@ import unittest
 import numpy as np
 import torch
 
-from load_tests import random_models
+from load_tests import random_models, random_transducers
 from load_tests.traced import graphs_for
 from parley.engines.runtime.compute import finish
 from parley.engines.runtime.devices import half_precision
@@ -102,6 +102,19 @@ class Rehearsal(unittest.TestCase):
                     self.assertGreater(sum(len(heard.words) for heard in ours), len(clips) * STEPS_PER_BLOCK)
                     self.assertTrue(any(word.alternatives for word in ours[1].words))
                 self.assertEqual((len(replayed.graphs), replayed.graphs.failed), (graphs, set()))
+
+    def test_nemotron_says_what_it_says_eagerly_of_each_clip_alone(self):
+        model = random_transducers.transducer("nemotron3_5_asr", tiny=True).to(self.device, torch.float64)
+        replayed, alone = (random_transducers.streaming_recogniser(model, 7, 16, batched) for batched in (True, False))
+        replayed.model.graphs, alone.model.graphs = graphs_for(self.device), None
+        speech = np.tile(random_transducers.sentence(), 4)
+        clips = [speech[:120_000], speech[9000:60_000], speech[20_000:150_000]]
+        hints = [Hints(), Hints(alternatives=True), Hints()]
+        ours, reference = (finish(each.transcribe(clips, hints)) for each in (replayed, alone))
+        for heard, expected in zip(ours, reference, strict=True):
+            self.assertTrue(expected.words)
+            self.assert_same_words(heard.words, expected.words)
+        self.assertEqual((len(replayed.model.graphs), replayed.model.graphs.failed), (6, set()))
 
     def assert_same_words(self, ours, reference):
         def outline(words):

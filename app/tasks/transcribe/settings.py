@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from parley.app.options.speech import Language, Rate, SpeechOptions
 from parley.app.tasks.settings import Model
@@ -12,6 +12,9 @@ class SpeechModel(Model, SpeechOptions):
     task: Literal["transcribe"]
     quantization: Literal["auto", "none", "int8"] = "auto"
     languages: list[Language] = []
+    # For a model that streams.
+    chunk_ms: PositiveInt | None = None
+    slots: Annotated[int, Field(ge=4, le=16384)] | None = None
     # For Triton's sequences.
     triton_backend: Literal["kaldi", "whisper"] = "kaldi"  # whose tensors its metadata lists
     sample_rate: Rate = 16000

@@ -17,7 +17,7 @@ from parley.engines.runtime.weights import Weights
 from parley.engines.speech.models.mel import HOP, LogMel
 from parley.engines.speech.types import MAX_CLIP
 
-NORMS = "feed_forward1", "self_att", "conv", "feed_forward2", "out"
+NORMS = "norm_feed_forward1", "norm_self_att", "norm_conv", "norm_feed_forward2", "norm_out", "conv.norm"
 
 
 def why_unsupported(config: Any) -> str | None:
@@ -59,13 +59,15 @@ def _feed_forwards(layer: Weights, name: str, form: Format, scale: float) -> np.
 
 
 def _taps(convolution: Weights) -> tuple[np.ndarray, np.ndarray]:
-    """The depthwise convolution's weights and biases, with the batch norm after it folded in."""
-    depthwise = convolution / "depthwise_conv"
+    """The depthwise convolution's weights and biases, with any batch norm after it folded in."""
+    taps = convolution["depthwise_conv.weight"][:, 0].T
+    bias = (convolution / "depthwise_conv").bias()
+    shift = torch.zeros(taps.shape[1]) if bias is None else bias
     norm = convolution / "norm"
-    gain = norm["weight"] / (norm["running_var"] + conformer.EPSILON).sqrt()
-    bias = depthwise.bias()
-    shift = ((0 if bias is None else bias) - norm["running_mean"]) * gain + norm["bias"]
-    taps = depthwise["weight"][:, 0].T * gain
+    if norm.has("running_var"):
+        gain = norm["weight"] / (norm["running_var"] + conformer.EPSILON).sqrt()
+        shift = (shift - norm["running_mean"]) * gain + norm["bias"]
+        taps = taps * gain
     return taps.contiguous().numpy(), shift.numpy()
 
 
@@ -77,7 +79,7 @@ def _layer(layer: Weights, positions: torch.Tensor, form: Format) -> conformer.L
     position_keys = positions @ attention["relative_k_proj.weight"].T  # the same for every clip, so projected once
     taps, taps_bias = _taps(convolution)
     return conformer.Layer(
-        norms=np.array([[layer.array(f"norm_{name}.{part}") for part in ("weight", "bias")] for name in NORMS]),
+        norms=np.array([[layer.array(f"{name}.{part}") for part in ("weight", "bias")] for name in NORMS]),
         up=_feed_forwards(layer, "linear1", form, scale=1),
         down=_feed_forwards(layer, "linear2", form, scale=0.5),  # each block adds half of its output
         qkv=_matrix(form, attention / "q_proj", attention / "k_proj", attention / "v_proj"),
@@ -91,19 +93,32 @@ def _layer(layer: Weights, positions: torch.Tensor, form: Format) -> conformer.L
     )
 
 
+def read_layers(weights: Weights, config: Any, max_frames: int, form: Format) -> list[conformer.Layer]:
+    """For attention that reaches so far, which is a multiple of PANEL."""
+    distances = torch.arange(max_frames, -max_frames, -1.0)
+    angles = distances[:, None] / 10000 ** (torch.arange(0, config.hidden_size, 2) / config.hidden_size)
+    positions = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
+    return [_layer(weights / f"layers.{n}", positions, form) for n in range(config.num_hidden_layers)]
+
+
+def depthwise(layer: Weights) -> subsampling.Convolution:
+    return layer["weight"][:, 0].permute(1, 2, 0).contiguous().numpy(), layer.array("bias")
+
+
+def read_projection(weights: Weights, config: Any, form: Format) -> Linear:
+    """The subsampling's last layer, for rows that are ordered by band."""
+    by_band = weights["linear.weight"].unflatten(1, (config.subsampling_conv_channels, -1)).mT
+    return Linear(by_band, weights["linear.bias"], form)
+
+
 class _Subsampling:
     """From a clip's features to the frames that the layers take."""
 
     def __init__(self, weights: Weights, config: Any, form: Format) -> None:
-        def depthwise(index: int) -> subsampling.Convolution:
-            layer = weights / f"layers.{index}"
-            return layer["weight"][:, 0].permute(1, 2, 0).contiguous().numpy(), layer.array("bias")
-
         stages = range(1, config.subsampling_factor.bit_length() - 1)  # each halving after the first
-        self._depthwise = [depthwise(0), *(depthwise(3 * stage - 1) for stage in stages)]
+        self._depthwise = [depthwise(weights / f"layers.{n}") for n in (0, *(3 * stage - 1 for stage in stages))]
         self._pointwise = [linear(weights / f"layers.{3 * stage}", form) for stage in stages]
-        by_band = weights["linear.weight"].unflatten(1, (config.subsampling_conv_channels, -1)).mT
-        self._project = Linear(by_band, weights["linear.bias"], form)
+        self._project = read_projection(weights, config, form)
         self._scale = np.float32(config.hidden_size**0.5 if config.scale_input else 1)
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
@@ -121,10 +136,7 @@ class KernelConformer:
         self._mel = LogMel(config.num_mel_bins, torch.device("cpu"))
         self._subsampling = _Subsampling(weights / "subsampling", config, formats.with_finer_inputs(form))
         self._max_frames = math.ceil(MAX_CLIP / (HOP * config.subsampling_factor * PANEL)) * PANEL
-        distances = torch.arange(self._max_frames, -self._max_frames, -1.0)
-        angles = distances[:, None] / 10000 ** (torch.arange(0, config.hidden_size, 2) / config.hidden_size)
-        positions = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
-        self._layers = [_layer(weights / f"layers.{n}", positions, form) for n in range(config.num_hidden_layers)]
+        self._layers = read_layers(weights, config, self._max_frames, form)
 
     def encode(self, clips: list[np.ndarray]) -> Pass[tuple[np.ndarray, np.ndarray]]:
         """The frames of all clips end to end, and the bounds between the clips."""

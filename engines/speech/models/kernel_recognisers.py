@@ -1,4 +1,4 @@
-"""Parakeet on the vector kernels, with either head, and the kernels as the linear layers of other models."""
+"""Parakeet on the vector kernels, with any of its heads, and the kernels as the linear layers of other models."""
 
 import itertools
 from collections.abc import Container, Sequence
@@ -32,6 +32,12 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
+def require_finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ParleyError(Code.INTERNAL, "The model produced values that are not finite numbers.")
+    return np.ascontiguousarray(values)
+
+
 class _CtcHead:
     def __init__(self, weights: Weights, config: Any, form: Format) -> None:
         self.project = linear(weights / "ctc_head", form)
@@ -51,7 +57,7 @@ class _CtcHead:
         return CtcScorer(_log_softmax(logits + bias), self._blank)
 
 
-class _TransducerHead:
+class TransducerHead:
     """Greedy decoding of all clips in step. Each step gives a token or a blank, and how many frames to skip."""
 
     def __init__(self, weights: Weights, config: Any, form: Format) -> None:
@@ -68,16 +74,17 @@ class _TransducerHead:
             gates=gates,
             predictor=linear(weights / "decoder.decoder_projector", form).matrix,
             joint=linear(weights / "joint.head", form).matrix,
-            durations=np.array(config.durations),
+            durations=np.array(getattr(config, "durations", ()), np.int64),
             blank=config.blank_token_id,
             max_symbols_per_frame=config.max_symbols_per_step,
         )
-        self._initial_state = np.zeros((1, 1 + 2 * len(gates), size), np.float32)
-        transducer.predict(new_team(), self._net, np.array([self._net.blank]), np.array([0]), self._initial_state)
+        self.initial_state = np.zeros((1, 1 + 2 * len(gates), size), np.float32)
+        transducer.predict(new_team(), self._net, np.array([self._net.blank]), np.array([0]), self.initial_state)
 
-    def decode(
-        self, encoded: np.ndarray, bounds: np.ndarray, biases: np.ndarray, alternatives: Container[int]
-    ) -> Pass[list[Decoded]]:
+    def follow(
+        self, encoded: np.ndarray, bounds: np.ndarray, biases: np.ndarray, states: np.ndarray
+    ) -> Pass[tuple[list[Path], list[np.ndarray]]]:
+        """Each clip's best path from its state on, which is updated in place, and the states before each step."""
         lengths = np.diff(bounds)
         from_the_start = transducer.Cursors(
             origins=bounds[:-1],
@@ -85,9 +92,16 @@ class _TransducerHead:
             limits=lengths,
             symbols=np.zeros_like(lengths),
             biases=biases,
-            states=self._initial_state.repeat(len(lengths), axis=0),
+            states=states,
         )
-        paths, history = yield from self._run(encoded, from_the_start, first_rank=0)
+        return (yield from self._run(encoded, from_the_start, first_rank=0))
+
+    def decode(
+        self, encoded: np.ndarray, bounds: np.ndarray, biases: np.ndarray, alternatives: Container[int]
+    ) -> Pass[list[Decoded]]:
+        lengths = np.diff(bounds)
+        states = self.initial_state.repeat(len(lengths), axis=0)
+        paths, history = yield from self.follow(encoded, bounds, biases, states)
 
         forks = choose_forks(paths, lengths.tolist(), alternatives)
         branches: list[Path] = []
@@ -105,7 +119,7 @@ class _TransducerHead:
         return splice(paths, forks, branches, self._net.blank)
 
     def scorer(self, encoded: np.ndarray, bias: np.ndarray) -> ClipScorer:
-        return _KernelTransducerScorer(self._net, encoded, bias, self._initial_state[0])
+        return _KernelTransducerScorer(self._net, encoded, bias, self.initial_state[0])
 
     def _run(
         self, encoded: np.ndarray, cursors: transducer.Cursors, first_rank: int
@@ -162,14 +176,12 @@ class KernelParakeet:
         self._speller = speller
         form = formats.fastest(precision)
         self.encoder = KernelConformer(weights / "encoder", config.encoder_config, form)
-        head = _CtcHead if config.model_type == "parakeet_ctc" else _TransducerHead
+        head = _CtcHead if config.model_type == "parakeet_ctc" else TransducerHead
         self._head = head(weights, config, formats.with_finer_inputs(form))
 
     def transcribe(self, clips: list[np.ndarray], hints: Sequence[Hints]) -> Pass[list[Hypothesis]]:
         encoded, bounds = yield from self.encoder.encode(clips)
-        projected = np.ascontiguousarray(self._head.project(encoded))
-        if not np.isfinite(projected).all():
-            raise ParleyError(Code.INTERNAL, "The model produced values that are not finite numbers.")
+        projected = require_finite(self._head.project(encoded))
         biases = self._speller.biases(hints)
         decoded = yield from self._head.decode(projected, bounds, biases, with_alternatives(hints))
 

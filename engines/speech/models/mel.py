@@ -1,4 +1,4 @@
-"""Parakeet's features: log-mel bands, each normalised over its own clip."""
+"""NVIDIA's features: log-mel bands. For Parakeet, each is normalised over its own clip."""
 
 import json
 from pathlib import Path
@@ -51,8 +51,7 @@ class LogMel:
         emphasised = audio - PREEMPHASIS * torch.nn.functional.pad(audio[:, :-1], (1, 0))
         emphasised.masked_fill_(torch.arange(audio.shape[1], device=device) >= lengths, 0)
         spectrum = torch.stft(emphasised, FFT, HOP, WINDOW, self._window, pad_mode="constant", return_complex=True)
-        power = torch.view_as_real(spectrum.mT[:, :-1]).square().sum(-1)
-        features = torch.log(power @ self._filters + 2**-24)
+        features = self._bands(spectrum.mT[:, :-1])
 
         counts = lengths[:, None] // HOP
         real = torch.arange(features.shape[1], device=device)[:, None] < counts
@@ -60,3 +59,12 @@ class LogMel:
         features = (features - mean) * real
         deviation = (features.square().sum(1, keepdim=True) / (counts - 1)).sqrt()
         return features / (deviation + 1e-5), real[..., 0]
+
+    def unnormalised(self, audio: torch.Tensor) -> torch.Tensor:
+        """Of [clip, sample], with no padding. The first sample serves only the pre-emphasis."""
+        emphasised = audio[:, 1:] - PREEMPHASIS * audio[:, :-1]
+        return self._bands(torch.stft(emphasised, FFT, HOP, WINDOW, self._window, center=False, return_complex=True).mT)
+
+    def _bands(self, spectrum: torch.Tensor) -> torch.Tensor:
+        power = torch.view_as_real(spectrum).square().sum(-1)
+        return torch.log(power @ self._filters + 2**-24)

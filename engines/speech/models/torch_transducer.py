@@ -1,4 +1,4 @@
-"""Greedy decoding of a token-and-duration transducer on torch, in blocks of steps that a graph can replay.
+"""Greedy decoding of a transducer (TDT or RNN-T) on torch, in blocks of steps that a graph can replay.
 
 A *state* is one tensor of [part, row, size]: the prediction, then each LSTM layer's hidden state, then their cells.
 """
@@ -20,6 +20,7 @@ from parley.engines.speech.decoding.paths import Decoded, Emission, Path, choose
 
 STEPS_PER_BLOCK = 8
 STEPS_PER_FRAME = 0.6  # of quick speech, blanks included
+STEPS_PER_FRAME_WITHOUT_DURATIONS = 1.6
 
 RunSteps = Callable[..., Tensors]  # `TorchTransducer.steps`, or a replay of it
 GreedyPaths = tuple[list[Decoded], Callable[[int], ClipScorer]]  # with a way to search any clip again for hotwords
@@ -28,7 +29,26 @@ GreedyPaths = tuple[list[Decoded], Callable[[int], ClipScorer]]  # with a way to
 class TorchTransducer:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._durations = torch.tensor(model.config.durations, device=model.device)
+        self._durations = torch.tensor(getattr(model.config, "durations", ()), dtype=torch.long, device=model.device)
+        self._steps_per_frame = STEPS_PER_FRAME if len(self._durations) else STEPS_PER_FRAME_WITHOUT_DURATIONS
+
+    def initial_state(self, rows: int) -> torch.Tensor:
+        blanks = torch.full((rows,), self._model.config.blank_token_id, device=self._durations.device)
+        return _predict(self._model, blanks, None)
+
+    def follow(
+        self, encoded: torch.Tensor, biases: torch.Tensor, state: torch.Tensor, replay: RunSteps | None
+    ) -> Pass[tuple[list[Path], torch.Tensor]]:
+        """Each row's best path through all its frames, from its state on, and the state after it."""
+        rows = torch.arange(len(encoded), device=encoded.device)
+        limits = torch.full_like(rows, encoded.shape[1])
+        ahead = self._blocks_ahead(encoded, replay)
+        paths, history, _ = yield from self._run(ahead, ahead[0], encoded, biases, rows, rows * 0, limits, state)
+        return paths, history[-1][:, 0]
+
+    def _blocks_ahead(self, encoded: torch.Tensor, replay: RunSteps | None) -> list[RunSteps]:
+        """A replay is so cheap that one too many costs less than another wait for the host."""
+        return [replay] * likely_blocks(encoded.shape[1], self._steps_per_frame) if replay else [self.steps]
 
     def decode(
         self,
@@ -41,10 +61,9 @@ class TorchTransducer:
         """`encoded` is [clip, frame, size], and `alternatives` names the clips that want them."""
         blank = self._model.config.blank_token_id
         rows = torch.arange(len(encoded), device=encoded.device)
-        initial = _predict(self._model, torch.full_like(rows, blank), None)
+        initial = self.initial_state(len(rows))
         frames = torch.zeros_like(rows)
-        # A replay is so cheap that one too many costs less than another wait for the host.
-        ahead = [replay] * likely_blocks(encoded.shape[1]) if replay else [self.steps]
+        ahead = self._blocks_ahead(encoded, replay)
         paths, history, counts = yield from self._run(ahead, ahead[0], encoded, biases, rows, frames, lengths, initial)
 
         forks = choose_forks(paths, counts, alternatives)
@@ -57,7 +76,8 @@ class TorchTransducer:
             branches, _, _ = yield from branching
 
         def scorer_for(row: int) -> ClipScorer:
-            return _TorchTransducerScorer(self._model, encoded[row, : counts[row]], biases[row], initial[:, row])
+            frames = encoded[row, : counts[row]]
+            return _TorchTransducerScorer(self._model, self._durations, frames, biases[row], initial[:, row])
 
         return splice(paths, forks, branches, blank), scorer_for
 
@@ -74,7 +94,7 @@ class TorchTransducer:
     ) -> Pass[tuple[list[Path], list[torch.Tensor], list[int]]]:
         """Blocks of steps until every row is at its limit, which the host checks only after the first blocks.
 
-        Returns each row's path, for each block the state before each of its steps, and the limits.
+        Returns each row's path, the states before each block's steps and then the last one, and the limits.
         """
         symbols = torch.zeros_like(frames)
         blocks = []
@@ -89,7 +109,7 @@ class TorchTransducer:
                 history.append(before)
             steps, reached, ends = yield from download(torch.cat(blocks, 1), frames, limits)
             if (reached >= ends).all():
-                return paths_of(steps.numpy()), history, ends.tolist()
+                return paths_of(steps.numpy()), [*history, state[:, None]], ends.tolist()
             next_blocks = [later_block]
 
     def steps(
@@ -117,11 +137,11 @@ class TorchTransducer:
             logits = self._model.joint(state[0], present).float()
             logprobs, two_best = (logits[:, : config.vocab_size] + biases).log_softmax(-1).topk(2)
             tokens = two_best[:, rank]
-            skips = self._durations[logits[:, config.vocab_size :].argmax(-1)]
+            skips = _skips(self._durations, logits)
             lead = logprobs[:, 0] - logprobs[:, 1]
             steps.append(torch.stack([frames < limits, tokens, frames, skips, logprobs[:, rank], lead], -1))
 
-            emitted = tokens != config.blank_token_id
+            emitted = (tokens != config.blank_token_id) & (frames < limits)
             state = torch.where(emitted[:, None], _predict(self._model, tokens, state), state)
             must_move = ~emitted | (symbols + 1 >= config.max_symbols_per_step)
             skips = skips.maximum(must_move.long())
@@ -131,9 +151,14 @@ class TorchTransducer:
         return torch.stack(steps, 1), torch.stack(history, 1), frames, symbols, state
 
 
-def likely_blocks(frames: int) -> int:
+def _skips(durations: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """How many frames each row would skip. The logits of the durations, if there are any, come last."""
+    return durations[logits[:, -len(durations) :].argmax(-1)] if len(durations) else durations.new_zeros(len(logits))
+
+
+def likely_blocks(frames: int, steps_per_frame: float = STEPS_PER_FRAME) -> int:
     """How many blocks most speech of this length takes, at most."""
-    return math.ceil(frames * STEPS_PER_FRAME / STEPS_PER_BLOCK)
+    return math.ceil(frames * steps_per_frame / STEPS_PER_BLOCK)
 
 
 def paths_of(steps: np.ndarray) -> list[Path]:
@@ -149,8 +174,16 @@ class _TorchTransducerScorer:
 
     merges_repeats = False
 
-    def __init__(self, model: Any, encoded: torch.Tensor, bias: torch.Tensor, initial_state: torch.Tensor) -> None:
+    def __init__(
+        self,
+        model: Any,
+        durations: torch.Tensor,
+        encoded: torch.Tensor,
+        bias: torch.Tensor,
+        initial_state: torch.Tensor,
+    ) -> None:
         self._model = model
+        self._durations = durations
         self._encoded = encoded
         self._bias = bias
         self.frames = len(encoded)
@@ -161,7 +194,7 @@ class _TorchTransducerScorer:
         config = self._model.config
         predictions = torch.stack(states)[:, 0]
         logits = self._model.joint(predictions, self._encoded[frame].expand(len(states), -1)).float()
-        skips = [config.durations[choice] for choice in logits[:, config.vocab_size :].argmax(-1).tolist()]
+        skips = _skips(self._durations, logits).tolist()
         logprobs = (logits[:, : config.vocab_size] + self._bias).log_softmax(-1)
         return logprobs.cpu().numpy(), skips
 

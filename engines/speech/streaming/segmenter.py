@@ -51,6 +51,11 @@ class Segmenter:
         return min(self.position, earliest_start)
 
     @property
+    def certain_until(self) -> int:
+        """The open segment reaches so far at least, unless it is cut for length."""
+        return self.position if self.quiet_since is None else min(self.position, self.quiet_since + MARGIN)
+
+    @property
     def is_speech(self) -> bool:
         """The open segment is more than a click."""
         return self.has_frames(MIN_VOICED_FRAMES, SPEECH_ABOVE)

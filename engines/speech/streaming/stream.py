@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from parley.engines.speech.chunked.recogniser import StreamingRecogniser
 from parley.engines.speech.recogniser import Hints, Recogniser
 from parley.engines.speech.streaming.anticipation import Anticipation
 from parley.engines.speech.streaming.clips import Clip, Closed
 from parley.engines.speech.streaming.detector import CONTEXT, FRAME, FRESH_STATE, STATE_SHAPE, Scored
+from parley.engines.speech.streaming.listener import Listener
 from parley.engines.speech.streaming.partials import MAX_INTERVAL, Partials
 from parley.engines.speech.streaming.resampling import Excerpt
 from parley.engines.speech.streaming.script import script_after, strays
@@ -79,7 +81,8 @@ class Stream:
         self._saved_from = 0  # the origin of the last checkpoint
         self._silent_checkpoint: Checkpoint | None = None  # one to send without a final
         self._skip = 0  # segments whose results were sent before it resumed
-        self._partials = Partials()
+        self._listener = Listener(recogniser.chunking) if isinstance(recogniser, StreamingRecogniser) else None
+        self._partials = self._listener or Partials()
         if request.resume:
             self._restore(request.resume)
         self._announced = self._has_onset  # the open segment has had its `Started`
@@ -259,14 +262,26 @@ class Stream:
 
     def wants_partial(self, interval: int = MAX_INTERVAL) -> bool:
         start = self._segmenter.start
-        if start is None or not self.request.partials or self.waveform.unread or self._unsent or self.early:
+        is_followed = self.request.partials or (self._listener and self.live)  # so that its final has little to hear
+        if start is None or not is_followed or self.waveform.unread or self._unsent or self.early:
             return False
-        return self._partials.is_due(start, self.waveform.length, interval)
+        return self._partials.is_due(start, self._partials_end, interval)
 
     def partial_window(self) -> Clip:
         assert self._segmenter.start is not None
-        span = self._partials.next_window(self._segmenter.start, self.waveform.length)
-        return self._hinted(Clip(self, Segment(span), self.waveform.excerpt(*span), self.unread_since), final=False)
+        span = self._partials.next_window(self._segmenter.start, self._partials_end)
+        window = Clip(self, Segment(span), self.waveform.excerpt(*span), self.unread_since)
+        return self._hinted(window, final=False, skipped=span[0] - self._segmenter.start)
+
+    @property
+    def _partials_end(self) -> int:
+        return self._segmenter.certain_until if self._listener else self.waveform.length
+
+    def free_slots(self) -> None:
+        """Those of the segments that need no more hearing."""
+        if self._listener:
+            awaited = [clip.span[0] for clip in self._unsent_clips() if clip.awaited]
+            self._listener.keep_only(() if self.dropped else (self._segmenter.start, *awaited))
 
     def partial(self, window: Clip) -> Partial | None:
         """None if the window's segment has closed meanwhile, or there is nothing to show."""
@@ -284,7 +299,7 @@ class Stream:
         first = max(start - self._context, min(start, self.waveform.first))
         return Clip(self, segment, self.waveform.excerpt(first, end), self.unread_since)
 
-    def _hinted(self, clip: Clip, final: bool) -> Clip:
+    def _hinted(self, clip: Clip, final: bool, skipped: int | None = None) -> Clip:
         request = self.request
         segment = clip.segment
         first = clip.audio.start
@@ -303,6 +318,9 @@ class Stream:
             cut_start=segment.cut_start,
             cut_end=segment.cut_end,
         )
+        if self._listener and not clip.script:
+            hearing = self._listener.hearing(first - (skipped or 0), clip.span[1])
+            clip.hints = replace(clip.hints, hearing=hearing, skipped=skipped)
         return clip
 
     def _close(self, segment: Segment | None, ended_by: EndedBy, detector_state: bytes) -> None:

@@ -16,7 +16,7 @@ def test_every_example_runs(tiny_server):
         for path, item in tiny_server.http.get("/openapi.json").json()["paths"].items()
         if "application/json" in item.get("post", {}).get("requestBody", {}).get("content", ())
     }
-    assert len(posts) == 8
+    assert len(posts) == 11
     for path, operation in posts.items():
         example = operation["requestBody"]["content"]["application/json"]["example"]
         names = {parameter["name"]: parameter["schema"]["default"] for parameter in operation.get("parameters", ())}

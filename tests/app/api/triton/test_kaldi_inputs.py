@@ -77,7 +77,7 @@ def test_parameters_work_or_are_refused_by_name(server):
     start, *rest = chunks(grpc, TRAIN, 1)
     hot = {"hotwords": "Oslo, next trane", "hotword_strength": 3.0, "redact": False, "caller": "own key"}
     with Stream(server.grpc) as stream:
-        for refused in ({"redact": "pci"}, {"sample_rate": 8000}, {"hotwords": 5}, {"language": "de"}):
+        for refused in ({"redact": "names"}, {"sample_rate": 8000}, {"hotwords": 5}, {"language": "de"}):
             stream.send(start, parameters=refused)
             assert all(name in str(stream.next()) for name in refused)
         stream.send(start, parameters=hot)
