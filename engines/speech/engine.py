@@ -6,6 +6,8 @@ Live audio is read as it comes, between the layers of any pass. The recogniser h
 2. early: finals that are begun during a pause, before it is long enough to end the segment, and guesses at them
 3. partials, which for a recogniser that streams are the chunks of open segments
 4. bulk: the finals of recordings, whose audio is read only as fast as it is recognised
+
+With a recogniser that streams, the passes of the first three only wait. A lane after them runs the steps they share.
 """
 
 import functools
@@ -33,6 +35,7 @@ FRAMES_PER_READ = 2048  # of the detector's: a slice's worth
 READS_PER_PASS = 16  # so that hours of silence cannot keep an upload's segment waiting
 PARTIALS_SHARE = 0.5  # of the device's time at most: under load they thin out
 GATHER_SECONDS = 0.08  # between the passes of a recogniser that streams, so that more chunks share each
+MAX_WAITING_PASSES = 64  # of a lane, for those steps
 SHORT_PASS_SECONDS = 100  # of audio. A GPU cannot pause a pass, so a live final may have to wait behind all of it
 LIVE_FOR_SECONDS = 5  # after live audio, uploads keep to one short pass at a time
 RESAMPLED_SECONDS = 20  # of audio: a slice's worth
@@ -46,7 +49,7 @@ class SpeechEngine:
         self.path = recogniser.path
         self.languages = recogniser.languages
         self._recogniser = recogniser
-        self._slots = recogniser.slots if isinstance(recogniser, StreamingRecogniser) else None
+        self._steps = recogniser.steps if isinstance(recogniser, StreamingRecogniser) else None
         self._frontend = frontend
         self._compute = compute
         self._emit = emit
@@ -57,12 +60,18 @@ class SpeechEngine:
         self._early = Lane(Urgency.DEADLINE, self._early_turn)
         self._partials = Lane(Urgency.DEADLINE, self._partials_turn, max_passes=1)
         self._bulk = Lane(Urgency.PATIENT, self._bulk_turn)
-        self._lanes = self._live, self._early, self._partials, self._bulk
+        self._stepping = Lane(Urgency.DEADLINE, self._stepping_turn, max_passes=1)
+        self._lanes = self._live, self._early, self._partials, self._stepping, self._bulk
+        if self._steps:
+            self._stepping.has_work = self._steps.has_live_work
+            for lane in self._live, self._early, self._partials:
+                lane.max_passes = MAX_WAITING_PASSES
         self._cadence = Cadence()
         self._finals_first_until = 0.0
         self._live_until = 0.0
         self._reading_lag = Lag()
         self._finals_lag = Lag()
+        self._steps_lag = Lag()
         self._events: list[tuple[str, Event]] = []
         compute.add(self)
 
@@ -71,8 +80,9 @@ class SpeechEngine:
     @property
     def load(self) -> Load:
         batch = sum(len(lane.batch) for lane in self._lanes)
-        is_full = self._slots is not None and self._slots.in_use == self._slots.count
-        return Load(batch, lagging=self._reading_lag.lagging or self._finals_lag.lagging or is_full)
+        is_full = self._steps is not None and self._steps.is_full
+        lags = self._reading_lag, self._finals_lag, self._steps_lag
+        return Load(batch, lagging=is_full or any(lag.lagging for lag in lags))
 
     def start(self, job: str, request: SpeechRequest) -> None:
         self.send(job, request)
@@ -94,6 +104,8 @@ class SpeechEngine:
         self._bulk.max_passes = 1 if self._has_live_callers else MAX_PASSES
         if not (self._live.clips or self._live.passes):
             self._finals_lag.clear()
+        if not (self._live.passes or self._early.passes or self._partials.passes):
+            self._steps_lag.clear()
         if self._unread:
             return Urgency.DEADLINE
         self._reading_lag.clear()
@@ -135,7 +147,7 @@ class SpeechEngine:
         """None to read. When there is no end to the reading, live finals get half of the time and the rest waits."""
         lanes: tuple[Lane, ...] = self._lanes
         if self._unread:
-            lanes = (self._live, self._early) if time.monotonic() < self._finals_first_until else ()
+            lanes = (self._live, self._early, self._stepping) if time.monotonic() < self._finals_first_until else ()
         ready = [lane for lane in lanes if lane.ready]
         if self._live in ready and self._early in ready and self._early_has_waited_longer():
             return self._early
@@ -211,7 +223,6 @@ class SpeechEngine:
     def _partials_turn(self, batch: Batch) -> Pass[None]:
         lane = self._partials
         windows = []
-        began = time.monotonic()
         room = min(self._recogniser.pass_seconds, SHORT_PASS_SECONDS)
         while lane.streams and room > 0:
             stream = pop_first(lane.streams)
@@ -221,12 +232,16 @@ class SpeechEngine:
                     room -= windows[-1].seconds
             except Exception as error:
                 self._fail(stream, error)
+        if self._steps and not lane.streams:  # every chunk must be heard some time, so these do not thin out
+            lane.rests_until = time.monotonic() + GATHER_SECONDS
         lane.spent = 0.0
         yield from self._recognise(batch, windows, send_partials=True)
-        if not self._slots:
+        if not self._steps:
             lane.rests_until = time.monotonic() + lane.spent * (1 / PARTIALS_SHARE - 1)
-        elif room > 0:  # every chunk must be heard some time, so these do not thin out
-            lane.rests_until = began + GATHER_SECONDS
+
+    def _stepping_turn(self, batch: Batch) -> Pass[None]:
+        assert self._steps
+        return self._steps.step_live()
 
     def _bulk_turn(self, batch: Batch) -> Pass[None]:
         lane = self._bulk
@@ -321,6 +336,8 @@ class SpeechEngine:
     def _take_result(self, clip: Clip, hypothesis: Hypothesis, send_partial: bool) -> None:
         stream = clip.stream
         clip.set_hypothesis(hypothesis)
+        if self._steps and stream.at_natural_pace:  # its pass began at once, so the wait shows only now
+            self._steps_lag.observe(clip.heard_at, time.monotonic())
         partial = stream.partial(clip) if send_partial else None
         if partial:
             self._events.append((stream.job, partial))

@@ -40,6 +40,7 @@ class Lane:
     urgency: Urgency
     turn: Callable[[Batch], Pass[None]]  # makes its next pass
     max_passes: int = MAX_PASSES
+    has_work: Callable[[], bool] = bool  # of some other kind than clips and streams
     streams: dict[Stream, None] = field(default_factory=dict)  # waiting for a turn, longest first
     clips: deque[Clip] = field(default_factory=deque)  # waiting for the recogniser
     passes: list[Running] = field(default_factory=list)
@@ -52,7 +53,7 @@ class Lane:
             return True
         if len(self.passes) >= self.max_passes:
             return False
-        return bool(self.clips) or (bool(self.streams) and time.monotonic() >= self.rests_until)
+        return bool(self.clips) or self.has_work() or (bool(self.streams) and time.monotonic() >= self.rests_until)
 
     @property
     def batch(self) -> Batch:

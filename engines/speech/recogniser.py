@@ -53,6 +53,7 @@ class Hints:
     cut_end: bool = False  # it ends in running speech
     # For a recogniser that streams.
     hearing: Hearing | None = None  # what it has heard of the clip's segment
+    live: bool = False  # a caller is waiting, so it shares its steps with others who are
     skipped: int | None = None  # for a partial: how many of the segment's first samples the clip lacks
     # For the clip's result, if the rest of the pass will take longer. Only the outermost recogniser may call it.
     deliver: Callable[["Hypothesis"], None] = field(default=_ignore, compare=False)

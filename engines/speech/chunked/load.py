@@ -42,7 +42,7 @@ def load_streaming(
     mel.check_features(folder)
     path = folder / "processor_config.json"
     processor = json.loads(path.read_bytes()) if path.is_file() else {}
-    chunking = _chunking(processor, encoder, chunk_ms)
+    chunking = _chunking(processor, chunk_ms)
     model = _model(folder, config, device, use_kernels, precision, chunking, slots or SLOTS[device.type])
     megabytes = model.slot_bytes / 1e6
     logger.info("It hears chunks of %d ms, in %d slots of %.1f MB", chunking.frames * FRAME_MS, model.slots, megabytes)
@@ -50,11 +50,11 @@ def load_streaming(
     return StreamingRecogniser(model, speller, config.blank_token_id, _prompts(processor, config))
 
 
-def _chunking(processor: dict[str, Any], encoder: Any, chunk_ms: int | None) -> Chunking:
+def _chunking(processor: dict[str, Any], chunk_ms: int | None) -> Chunking:
     look_aheads = processor.get("supported_num_lookahead_tokens") or LOOK_AHEADS
     default = processor.get("default_num_lookahead_tokens")
     if chunk_ms is None:
-        return Chunking(1 + (encoder.default_num_lookahead_tokens if default is None else default))
+        return Chunking(1 + (look_aheads[0] if default is None else default))
     trained = sorted((1 + look_ahead) * FRAME_MS for look_ahead in look_aheads)
     if chunk_ms not in trained:
         raise SetupError(f"its `chunk_ms` should be one that it was trained with: {', '.join(map(str, trained))}")

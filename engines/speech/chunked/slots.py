@@ -42,20 +42,17 @@ class Slots:
     def has_room_for_a_final(self) -> bool:
         return bool(self._free) or any(not owner.finals for owner in self._owners)
 
-    def seat(self, hearing: Hearing, for_a_final: bool) -> bool:
-        """Whether it has a slot now. A final may take that of an open segment, which is then heard afresh."""
+    def seat(self, hearing: Hearing) -> None:
+        """If no slot is free, it takes that of the open segment that loses least, which is then heard afresh."""
         if hearing.slots:
-            return True
-        if for_a_final and not self._free and self.has_room_for_a_final():
+            return
+        if not self._free:
             open_segments = (owner for owner in self._owners if not owner.finals)
             min(open_segments, key=lambda owner: owner.chunks).forget()
-        if not self._free:
-            return False
         self._wipe(self._free[-1])
         hearing.slot = self._free.pop()
         hearing.slots = self
         self._owners[hearing] = None
-        return True
 
     def release(self, hearing: Hearing) -> None:
         del self._owners[hearing]

@@ -90,7 +90,7 @@ class Stream:
     def _restore(self, saved: Checkpoint) -> None:
         self._finals = saved.segment
         self._skip = saved.skip
-        self._script = None if self.request.language else saved.script
+        self._script = None if self.request.language or self._listener else saved.script
         self._saved_from = saved.origin
         self._language = self.request.language or saved.language
         self.detector_state = np.frombuffer(saved.detector, "<f4").reshape(STATE_SHAPE).tobytes()
@@ -318,9 +318,9 @@ class Stream:
             cut_start=segment.cut_start,
             cut_end=segment.cut_end,
         )
-        if self._listener and not clip.script:
+        if self._listener:
             hearing = self._listener.hearing(first - (skipped or 0), clip.span[1])
-            clip.hints = replace(clip.hints, hearing=hearing, skipped=skipped)
+            clip.hints = replace(clip.hints, hearing=hearing, live=self.live, skipped=skipped)
         return clip
 
     def _close(self, segment: Segment | None, ended_by: EndedBy, detector_state: bytes) -> None:
@@ -363,7 +363,7 @@ class Stream:
         if hypothesis is None or not hypothesis.words:
             return Saved(self._numbered(closed.after), closed.ended_by, wordless=closed.clip is not None)
         self._language = self.request.language or hypothesis.language or self._language
-        if not self._language:
+        if not (self._language or self._listener):  # a streaming model would have to hear a stray turn twice
             self._script = script_after(hypothesis.words, self._script)
         self._partials.shown = False
         number = self._finals

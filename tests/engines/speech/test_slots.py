@@ -6,7 +6,7 @@ import pytest
 
 from parley.engines.speech import engine
 from parley.engines.speech.load import load_recogniser
-from parley.engines.speech.types import Audio, Done, End, Final, Flush, Partial, SpeechRequest, text_of
+from parley.engines.speech.types import Audio, Done, End, Final, Flush, Partial, SpeechRequest, Word, text_of
 from parley.engines.types import Failure
 from tests.engines.speech.test_chunked import CPU, ENGLISH, saved  # noqa: F401
 from tests.engines.speech.test_engine import HARBOUR, TRAIN, Rig
@@ -117,15 +117,51 @@ def test_with_every_slot_taken_the_worker_is_full_and_still_loses_no_final(load)
     assert not rig.engine.load.lagging
 
 
+def test_a_final_does_not_queue_behind_a_segment_that_is_heard_again(load):
+    rig = Rig(load(chunk_ms=80))
+    rig.start("short")
+    speak(rig, "short", HARBOUR[:64000])
+    rig.start("long", partials=False)
+    speak(rig, "long", UNBROKEN[:630_000])
+    rig.send("long", Audio(UNBROKEN[630_000:660_000]))
+    rig.run(20)
+    rows = recorded_rows(rig.recogniser)
+    rig.send("short", Flush())
+    while not rig.results("short"):
+        rig.run(1)
+    assert len(rows) < 20 and not rig.results("long")
+
+
+def test_an_upload_takes_no_slot_from_a_caller_while_one_is_free(load):
+    rig = Rig(load(chunk_ms=560, slots=8))
+    for job in "abcdefg":
+        rig.start(job)
+        speak(rig, job, HARBOUR[:64000])
+    rig.start("upload", Audio((TRAIN + SILENCE) * 8, live=False), End())
+    rig.run()
+    assert len(rig.results("upload")) > 8 and rig.recogniser.slots.in_use == 7
+
+
+def test_a_turn_in_another_script_stays_as_it_was_heard(load):
+    rig = Rig(load(chunk_ms=560))
+    spoken = iter(["来週 東京 本社 会議", "はい"])
+    rig.recogniser._speller.words = lambda *_, **__: [Word(word, 0, 1, 1) for word in next(spoken).split()]
+    rig.start("call", Audio(HARBOUR[:40000] + SILENCE + TRAIN[:40000], live=False), End())
+    rig.run()
+    assert rig.results("call")[1].text == "はい"
+
+
 def test_a_step_that_fails_ends_only_the_stream_that_fails_it(load):
     rig = Rig(load(chunk_ms=560))
     hear_rows = rig.recogniser.model.hear
 
     def fussy(rows):
-        paths = yield from hear_rows(rows)
+        step = hear_rows(rows)
+        yield next(step)
+        yield next(step)  # by now a layer has written to its rings
         if any(row.window.min() == -1 for row in rows):
             raise RuntimeError("injected")
-        return paths
+        return (yield from step)
 
     rig.recogniser.model.hear = fussy
     audio = {"good": HARBOUR, "bad": HARBOUR[:50000] + b"\0\x80" + HARBOUR[50002:], "alone": HARBOUR}
