@@ -1,5 +1,6 @@
 """A reply's text, by the same code as a chat completion's."""
 
+import itertools
 import secrets
 import zlib
 from collections.abc import AsyncGenerator
@@ -89,7 +90,17 @@ class ChatWriter:
         has_result = messages[-1]["role"] == "tool"
         if not body["tools"] or (has_result and not options.insists and body["tool_choice"] != "none"):
             body["tool_choice"] = "auto"  # a session that forces a call would otherwise never say a word
+        if has_result and not options.insists and _repeats_its_calls(messages):
+            body["tool_choice"] = "none"  # a small model would go on calling for ever
         return body | {"stream": True, "n": 1, "beam_width": 1}
+
+
+def _repeats_its_calls(messages: list[dict[str, Any]]) -> bool:
+    """Whether the last two replies made the same calls, with no word from the caller between."""
+    since_the_caller = itertools.takewhile(lambda message: message["role"] != "user", reversed(messages))
+    replies = [message["tool_calls"] for message in since_the_caller if "tool_calls" in message][:2]
+    called = [{(call["function"]["name"], call["function"]["arguments"]) for call in calls} for calls in replies]
+    return len(called) == 2 and called[0] == called[1]
 
 
 def _message(line: Line) -> dict[str, Any]:
