@@ -39,8 +39,11 @@ def sentence() -> np.ndarray:
 
 
 @torch.no_grad()
-def transducer(kind: str, tiny: bool) -> Any:
-    """Of the published size, 0.6B, unless it is tiny. Its weights are exact in bfloat16."""
+def transducer(kind: str, tiny: bool, speech: np.ndarray | None = None, look_ahead: int = 6) -> Any:
+    """Of the published size, 0.6B, unless it is tiny. Its weights are exact in bfloat16.
+
+    Its rate of tokens is set on `speech`, which is [clip, sample].
+    """
     model_class = getattr(transformers, CLASSES[kind])
     encoder = {"num_mel_bins": 128, "scale_input": False} | (TINY if tiny else {})
     decoder = {"vocab_size": 65, "blank_token_id": 64, "decoder_hidden_size": 64} if tiny else {}
@@ -55,7 +58,7 @@ def transducer(kind: str, tiny: bool) -> Any:
         else:
             parameter += 0.05 * torch.randn_like(parameter)
     _discourage_repeats(model)
-    _set_rate(model)
+    _set_rate(model, np.tile(sentence(), (1, 2)) if speech is None else speech, look_ahead)
     for parameter in model.parameters():
         parameter.copy_(parameter.bfloat16())
     return model
@@ -74,16 +77,15 @@ def _discourage_repeats(model: Any) -> None:
     head[model.config.blank_token_id] = 0  # or some token would silence it for good
 
 
-def _set_rate(model: Any) -> None:
-    """Spread the frames of a spoken sentence around zero, and find the blank's bias by halving."""
-    samples = np.tile(sentence(), 2)
+def _set_rate(model: Any, samples: np.ndarray, look_ahead: int) -> None:
+    """Spread the frames of this speech around zero, and find the blank's bias by halving."""
     mel = LogMel(model.config.encoder_config.num_mel_bins, model.device)
     if model.config.model_type == "parakeet_rnnt":
-        encoded = model.get_audio_features(mel([samples])[0]).pooler_output
+        encoded = model.get_audio_features(mel(list(samples))[0]).pooler_output
     else:
-        features = mel.unnormalised(torch.from_numpy(samples)[None])
-        encoded = model.get_audio_features(features, num_lookahead_tokens=6).pooler_output
-    mean = encoded[0].mean(0)
+        features = mel.unnormalised(torch.from_numpy(samples))
+        encoded = model.get_audio_features(features, num_lookahead_tokens=look_ahead).pooler_output
+    mean = encoded.flatten(0, 1).mean(0)
     spread = (encoded - mean).std()
     model.encoder_projector.weight /= spread
     model.encoder_projector.bias.sub_(mean).div_(spread)
@@ -91,12 +93,13 @@ def _set_rate(model: Any) -> None:
 
     decoder = TorchTransducer(model)
     blank = model.config.blank_token_id
-    no_bias = torch.zeros(1, model.config.vocab_size)
+    no_bias = torch.zeros(len(samples), model.config.vocab_size)
     low, high = 0.0, 16.0
     for _ in range(10):
         model.joint.head.bias[blank] = middle = (low + high) / 2
-        (path,), _ = finish(decoder.follow(encoded, no_bias, decoder.initial_state(1), replay=None))
-        is_too_quick = sum(step.token != blank for step in path) > TOKENS_PER_SECOND * len(samples) / RATE
+        paths, _ = finish(decoder.follow(encoded, no_bias, decoder.initial_state(len(samples)), replay=None))
+        tokens = sum(step.token != blank for path in paths for step in path)
+        is_too_quick = tokens > TOKENS_PER_SECOND * samples.size / RATE
         low, high = (middle, high) if is_too_quick else (low, middle)
 
 

@@ -8,7 +8,7 @@ import heapq
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,21 +23,22 @@ from parley.bench.recordings import read_recordings
 from parley.engines.interface import Event
 from parley.engines.kernels.team import use_threads
 from parley.engines.runtime import sources
-from parley.engines.runtime.compute import ComputeThread
-from parley.engines.speech.chunked.geometry import FRAME_MS
+from parley.engines.runtime.compute import ComputeThread, finish
+from parley.engines.speech.chunked.geometry import FRAME, FRAME_MS
 from parley.engines.speech.load import load_speech_engine
+from parley.engines.speech.recogniser import Hints
 from parley.engines.speech.types import RATE, Audio, End, Final, Partial, SpeechRequest
 from parley.engines.types import SpeechModelSpec
 
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 STREAMS = 16
-MORE_STREAMS = (24, 32, 48, 64, 80, 96, 128)
-SECONDS = 30  # of each stream
+MORE_STREAMS = (32, 48, 64, 80, 96, 128)
+SECONDS = 20  # of each stream
 OPENING_SECONDS = 5
 TICK = RATE // 25  # samples in a message
 PAUSE = np.zeros(RATE * 4 // 5, np.int16)
 HELD_WITHIN_SECONDS = 0.5  # for 95% of finals, after their pause's end
-PEER_CHUNKS_SECONDS = 5.6
+IN_STEP_SECONDS = 5.6
 
 
 class Bench(gpu_streams.Tally):
@@ -79,6 +80,13 @@ class Bench(gpu_streams.Tally):
         print(f"  {streams} streams: finals after {median:.3f} s, 95% within {slow:.3f} s", end="; ")
         print(f"each second has {words:.1f} words and {partials:.1f} partials, and costs {cost:.4f} s", flush=True)
         return cost, slow
+
+    def in_step(self, clips: list[np.ndarray]) -> float:
+        """The same cost, for clips that begin together, with no detector to skip their pauses."""
+        heard = [clip[: round(IN_STEP_SECONDS * RATE) - FRAME] for clip in clips]  # as many chunks as the peer hears
+        began = time.monotonic()
+        self.compute.call(lambda: finish(self.engine._recogniser.transcribe(heard, [Hints()] * len(heard)))).result()
+        return (time.monotonic() - began) / (len(clips) * IN_STEP_SECONDS)
 
     def measure(self, speech: list[np.ndarray]) -> float:
         """Returns the cost with STREAMS."""
@@ -125,45 +133,51 @@ def _call(call: str, samples: np.ndarray, opened: float) -> Iterator[gpu_streams
     yield opened + len(samples) / RATE, call, End()
 
 
+def save_model(folder: Path, clips: list[np.ndarray], chunk_ms: int) -> Path:
+    look_ahead = chunk_ms // FRAME_MS - 1
+    model = random_transducers.transducer("nemotron_asr_streaming", False, np.stack(clips[:8]), look_ahead)
+    return random_models.save_recogniser(model.bfloat16(), folder)
+
+
 @torch.no_grad()
-def peer_cost(folder: Path, speech: list[np.ndarray], chunk_ms: int) -> float:
-    """At its best: all streams in step in one batch, their features made beforehand, in the quicker of two types."""
-    count = round(1000 * PEER_CHUNKS_SECONDS / chunk_ms)
-    clips = [_talk(speech, line, 6) / np.float32(32768) for line in range(STREAMS)]
+def peer_cost(run: Callable[..., object], folder: Path, clips: list[np.ndarray], chunk_ms: int) -> float:
+    """For these clips in one batch, with their features made beforehand, in the quicker of two types."""
     times = []
     for dtype in torch.float32, torch.bfloat16:
         model = transformers.AutoModelForRNNT.from_pretrained(folder, dtype=dtype)
         features = nemotron.features_of(model, clips)
-        nemotron.tokens_of(model, features, chunk_ms // FRAME_MS, 2)
+        run(model, features, chunk_ms // FRAME_MS, 2)
         began = time.monotonic()
-        nemotron.tokens_of(model, features, chunk_ms // FRAME_MS, count)
+        run(model, features, chunk_ms // FRAME_MS, round(1000 * IN_STEP_SECONDS / chunk_ms))
         times.append(time.monotonic() - began)
-    print(f"  transformers took {times[0]:.2f} s in float32 and {times[1]:.2f} s in bfloat16")
-    return min(times) / (STREAMS * PEER_CHUNKS_SECONDS)
+    return min(times) / (len(clips) * IN_STEP_SECONDS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("speech", type=Path, help="a folder of utterances")
-    parser.add_argument("--chunk-ms", type=int, nargs="+", default=[160, 560, 1120])
+    parser.add_argument("speech", type=Path, help="recordings at 16 kHz, with a set named clean")
+    parser.add_argument("--chunk-ms", type=int, nargs="+", default=[160, 1120])
     options = parser.parse_args()
     print(processor())
-    speech = [recording.samples for recording in read_recordings(options.speech)]
+    speech = [recording.samples for recording in read_recordings(options.speech, "clean")]
+    clips = [_talk(speech, line, 6) / np.float32(32768) for line in range(STREAMS)]
     checks = {}
-    with tempfile.TemporaryDirectory() as name:
-        model = random_transducers.transducer("nemotron_asr_streaming", tiny=False)
-        folder = random_models.save_recogniser(model.bfloat16(), Path(name))
-        del model
-        for chunk_ms in options.chunk_ms:
-            print(f"Chunks of {chunk_ms} ms", flush=True)
-            theirs = peer_cost(folder, speech, chunk_ms)
+    for chunk_ms in options.chunk_ms:
+        print(f"Chunks of {chunk_ms} ms", flush=True)
+        with tempfile.TemporaryDirectory() as name:
+            folder = save_model(Path(name), clips, chunk_ms)
+            # Its cache has one position for a whole batch, so streams that begin at different times cannot share one.
+            theirs = peer_cost(nemotron.tokens_of, folder, clips[:1], chunk_ms)
+            their_encoder = peer_cost(nemotron.frames_of, folder, clips, chunk_ms)
             bench = Bench(SpeechModelSpec(name="asr", source=name, chunk_ms=chunk_ms, slots=max(MORE_STREAMS)))
-            ours = bench.measure(speech)
-            show(f"  Computing for a second of one of {STREAMS} streams", ours, theirs)
-            checks[f"with chunks of {chunk_ms} ms, streams cost at most half of transformers'"] = ours <= theirs / 2
-            if chunk_ms == options.chunk_ms[-1]:
-                checks["the sixtieth minute costs what the first does"] = bench.hear_an_hour(speech)
-            bench.compute.stop()
+        in_step = min(bench.in_step(clips) for _ in range(2))
+        show("  Computing for a second of a stream, all in step", in_step, their_encoder, "transformers' encoder")
+        ours = bench.measure(speech)
+        show(f"  Computing for a second of one of {STREAMS} live streams", ours, theirs)
+        checks[f"with chunks of {chunk_ms} ms, live streams cost at most half of transformers'"] = ours <= theirs / 2
+        if chunk_ms == options.chunk_ms[-1]:
+            checks["the sixtieth minute costs what the first does"] = bench.hear_an_hour(speech)
+        bench.compute.stop()
     print("Parakeet", flush=True)
     Bench(SpeechModelSpec(name="asr", source=PARAKEET)).measure(speech)
     conclude(checks)

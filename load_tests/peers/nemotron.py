@@ -21,8 +21,20 @@ def in_chunks(features: torch.Tensor, frames: int, count: int) -> Iterator[torch
         yield features[:, max(0, 8 * frames * chunk - 7) : 8 * frames * (chunk + 1) - 7]
 
 
-def tokens_of(model: Any, features: torch.Tensor, frames: int, count: int, **prompt: Any) -> list[list[int]]:
-    """Of so many chunks of each clip."""
-    chunks = in_chunks(features.to(model.device, model.dtype), frames, count)
-    sequences = model.generate(input_features=chunks, num_lookahead_tokens=frames - 1, **prompt).sequences
-    return [[token for token in row if token != model.config.blank_token_id] for row in sequences.tolist()]
+def frames_of(model: Any, features: torch.Tensor, frames: int, count: int, **prompt: Any) -> torch.Tensor:
+    """The encoder alone, for so many chunks of each clip."""
+    caches: dict[str, Any] = {}
+    encoded = []
+    for chunk in in_chunks(features.to(model.dtype), frames, count):
+        output = model.get_audio_features(chunk, use_cache=True, num_lookahead_tokens=frames - 1, **caches, **prompt)
+        caches = {"past_key_values": output.past_key_values, "padding_cache": output.padding_cache}
+        encoded.append(output.pooler_output)
+    return torch.cat(encoded, 1)
+
+
+def tokens_of(model: Any, features: torch.Tensor, frames: int, count: int, **prompt: Any) -> list[int]:
+    """Of one clip. With several, `generate` stops before it has taken all the chunks."""
+    chunks = in_chunks(features.to(model.dtype), frames, count)
+    (sequence,) = model.generate(input_features=chunks, num_lookahead_tokens=frames - 1, **prompt).sequences.tolist()
+    assert next(chunks, None) is None
+    return [token for token in sequence if token != model.config.blank_token_id]

@@ -55,16 +55,6 @@ def frames_and_tokens(recogniser, **hints):
     return np.asarray(recogniser.model.encoded(0, frames)), [each.token for each in emitted]
 
 
-def streamed_by_transformers(model, features, frames, count, **prompt):
-    caches = {}
-    encoded = []
-    for chunk in nemotron.in_chunks(features, frames, count):
-        output = model.get_audio_features(chunk, use_cache=True, num_lookahead_tokens=frames - 1, **caches, **prompt)
-        caches = {"past_key_values": output.past_key_values, "padding_cache": output.padding_cache}
-        encoded.append(output.pooler_output[0])
-    return torch.cat(encoded).numpy()
-
-
 @pytest.mark.parametrize("chunk_ms", [80, 160, 560, 1120])
 @pytest.mark.parametrize("kind", STREAMING_KINDS)
 @torch.no_grad()
@@ -78,8 +68,8 @@ def test_frames_and_tokens_are_those_of_transformers_streaming(saved, kind, chun
     on_torch, on_kernels = load(use_kernels=False), load(use_kernels=True)
     features = nemotron.features_of(model, [np.pad(SPEECH, (0, 40_000))])
     chunks = chunk_ms // 80, on_torch.chunking.whole(len(SPEECH)) + 1
-    expected = streamed_by_transformers(model, features, *chunks, **prompt)
-    (expected_tokens,) = nemotron.tokens_of(model, features, *chunks, **prompt)
+    expected = nemotron.frames_of(model, features, *chunks, **prompt)[0].numpy()
+    expected_tokens = nemotron.tokens_of(model, features, *chunks, **prompt)
     assert len(set(expected_tokens)) > 5
 
     for recogniser in on_torch, on_kernels:
