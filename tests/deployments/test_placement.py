@@ -24,6 +24,7 @@ EXAMPLES = {
     "whisper": ([node()], {"default": 0}),
     "laptop": ([node(1)], {"default": 0}),
     "one-gpu": ([node(1)], {"default": 1}),
+    "streaming-gpu": ([node(1)], {"default": 1}),
     "mistral-7b-beams": ([node(4, "A10G"), node(4, "A10G")], {"default": 1}),
     "mixtral-8x22b-and-speech": ([node(), node(8, "H100"), node(1, "L4"), node(1, "L4")], {"text": 8, "speech": 1}),
 }
