@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from parley.engines.kernels.conformer import EPSILON, Layer, Scratch, feed_forward, gate, norm_and_multiply
+from parley.engines.kernels.conformer import (
+    EPSILON,
+    Layer,
+    Scratch,
+    bias_queries,
+    feed_forward,
+    gate,
+    norm_and_multiply,
+)
 from parley.engines.kernels.linear import multiply, project
 from parley.engines.kernels.packing import encode
 from parley.engines.kernels.pointers import at
@@ -42,9 +50,7 @@ def _attend(chunk: int, head: int, layer: Layer, cache: Cache, chunks: Chunks, s
     start = chunks.starts[chunk]
     first_row = chunk * chunks.frames
     _, width, ring = cache.keys.shape
-    biases = layer.query_biases[head]
-    size = biases.shape[1]
-    scale = np.float32(size**-0.5)
+    size = layer.query_biases.shape[2]
     positions = layer.positions[head]
     centre = len(positions) * PANEL // 2  # the column of distance 0
     stride = scratch.scores.shape[3]
@@ -64,11 +70,7 @@ def _attend(chunk: int, head: int, layer: Layer, cache: Cache, chunks: Chunks, s
     position_scores = scratch.scores[thread, 1]
     for first in range(0, chunks.frames, ROWS):
         count = min(ROWS, chunks.frames - first)
-        for row in range(count):
-            query = scratch.wide[first_row + first + row, head * size :]
-            for i in range(size):
-                content_queries[row, i] = (query[i] + biases[0, i]) * scale
-                position_queries[row, i] = (query[i] + biases[1, i]) * scale
+        bias_queries(scratch.wide[first_row + first : first_row + first + count], head, layer, scratch.queries[thread])
 
         queries = at(content_queries, (0, 0))
         for place in range(0, seen, PANEL):

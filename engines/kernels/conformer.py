@@ -105,13 +105,24 @@ def _convolution(member: Member, x: np.ndarray, layer: Layer, segments: np.ndarr
 
 
 @kernel()
+def bias_queries(qkv: np.ndarray, head: int, layer: Layer, queries: np.ndarray) -> None:
+    """One head's queries of these rows, scaled: as they ask for content, and as they ask for position."""
+    biases = layer.query_biases[head]
+    size = biases.shape[1]
+    scale = np.float32(size**-0.5)
+    for row in range(len(qkv)):
+        query = qkv[row, head * size :]
+        for i in range(size):
+            queries[0, row, i] = (query[i] + biases[0, i]) * scale
+            queries[1, row, i] = (query[i] + biases[1, i]) * scale
+
+
+@kernel()
 def _attend(qkv: np.ndarray, head: int, layer: Layer, out: np.ndarray, scratch: Scratch, thread: int) -> None:
     """One head of Transformer-XL attention over one segment, which is at most half as long as `layer.positions`."""
     frames = len(qkv)
     width = out.shape[1]
-    biases = layer.query_biases[head]
-    size = biases.shape[1]
-    scale = np.float32(size**-0.5)
+    size = layer.query_biases.shape[2]
     positions = layer.positions[head]
     centre = len(positions) * PANEL // 2  # the column of distance 0
     scores_stride = scratch.scores.shape[3]
@@ -130,11 +141,7 @@ def _attend(qkv: np.ndarray, head: int, layer: Layer, out: np.ndarray, scratch: 
     position_scores = scratch.scores[thread, 1]
     for first in range(0, frames, ROWS):
         count = min(ROWS, frames - first)
-        for row in range(count):
-            query = qkv[first + row, head * size :]
-            for i in range(size):
-                content_queries[row, i] = (query[i] + biases[0, i]) * scale
-                position_queries[row, i] = (query[i] + biases[1, i]) * scale
+        bias_queries(qkv[first : first + count], head, layer, scratch.queries[thread])
 
         queries = at(content_queries, (0, 0))
         for p in range(len(keys)):
