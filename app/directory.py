@@ -28,6 +28,14 @@ class Slot(NamedTuple):
     id: str
 
 
+class Rate(NamedTuple):
+    """A limit on what a tenant spends, over all ingresses."""
+
+    tenant: str
+    name: str
+    per_minute: float
+
+
 @dataclass(frozen=True)
 class Topic(Generic[Q, A]):
     """Something that ingresses ask each other, and the types of its question and its answer."""
@@ -77,6 +85,14 @@ class Slots(Protocol):
         """Also for a claim that failed or was cancelled."""
 
 
+class Rates(Protocol):
+    def spend(self, rate: Rate, amount: float) -> None:
+        """It is cheap enough for every token. Other ingresses learn of it within a heartbeat."""
+
+    async def seconds_to_wait(self, rate: Rate) -> float:
+        """Until the tenant is within the rate again."""
+
+
 class WordTables(Protocol):
     """The words behind the ids in Kaldi lattices, in tables that each have a name."""
 
@@ -97,6 +113,9 @@ class Directory(Protocol):
 
     @property
     def slots(self) -> Slots: ...
+
+    @property
+    def rates(self) -> Rates: ...
 
     @property
     def words(self) -> WordTables: ...

@@ -38,12 +38,12 @@ from parley.app.http.access import Access
 from parley.app.http.allowance import Allowance
 from parley.app.http.bodies import Bodies
 from parley.app.http.connections import Connections
-from parley.app.http.gate import Gate, SourceCheck, route_path
+from parley.app.http.gate import Gate, SourceCheck, route_path, tenant
 from parley.app.http.statuses import status_of
 from parley.app.http.turns import Turns
 from parley.app.jobs.admission import STOPPING, Jobs
-from parley.app.metrics import scrape
 from parley.app.metrics.ingress import Metrics
+from parley.app.metrics.scrape import Scrape
 from parley.app.options.validation import shown
 from parley.app.settings import Settings
 from parley.app.speech.decoders import Decoders
@@ -53,7 +53,6 @@ from parley.app.speech.syntheses import Syntheses
 from parley.engines.types import Code, Failure, ParleyError, SetupError
 
 STOPPING_SECONDS = 15  # Serve waits for 30
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class Front:
@@ -73,7 +72,7 @@ class Front:
         self._sequences = sequences
         self._syntheses = Syntheses(jobs)
         self._triton = Service(settings, workers, jobs, directory, sequences)
-        self._scrape = scrape.routes(settings, workers, directory, metrics, sequences.measure)
+        self._scrape = Scrape(settings, workers, directory, metrics, sequences.measure)
         self._grpc: grpc.aio.Server | None = None
         self._metrics_server: uvicorn.Server | None = None
         self._serving_metrics: asyncio.Task[None] | None = None
@@ -87,7 +86,7 @@ class Front:
         self.http = _new_app(guards)
         self.http.include_router(health.routes(settings, workers))
         self.http.include_router(page.routes())
-        self.http.include_router(self._scrape)
+        self.http.include_router(self._scrape.routes(tenant))
         self.http.include_router(generate.routes(settings, bodies, jobs, self._triton.statistics))
         self.http.include_router(openai.routes(settings, bodies, jobs, workers))
         self.http.include_router(tokens.routes(settings, bodies, jobs))
@@ -111,7 +110,7 @@ class Front:
             except OSError as error:
                 raise SetupError(f"metrics: cannot listen on {metrics.host}:{metrics.port}: {error}.") from None
             app = FastAPI(openapi_url=None)
-            app.include_router(self._scrape)
+            app.include_router(self._scrape.routes(lambda _request: None))
             app.add_middleware(SourceCheck, self._access, _refusal)
             config = uvicorn.Config(app, lifespan="off", access_log=False, log_config=None)
             self._metrics_server = uvicorn.Server(config)
@@ -135,6 +134,11 @@ class Front:
         if self._grpc:
             await self._grpc.stop(1)
         await self.drain()
+
+    async def leave(self) -> None:
+        """The last step of an ingress, however it ends."""
+        await self.drain()
+        await self._scrape.hand_on_usage()
 
     async def _drain(self) -> None:
         if self._metrics_server:
@@ -191,7 +195,9 @@ def _new_app(guards: list[Middleware]) -> FastAPI:
 
 def _refusal(scope: Scope, failure: Failure) -> Response:
     status = status_of(failure)
-    return _error(scope, failure, status, _HEADERS.get(status))
+    retry = {"Retry-After": str(failure.retry_seconds)}
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}
+    return _error(scope, failure, status, headers.get(status))
 
 
 def _error(scope: Scope, failure: Failure, status: int, headers: dict[str, str] | None) -> Response:

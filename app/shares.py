@@ -6,6 +6,11 @@ from collections.abc import Collection
 RESERVED = 0.25  # of the capacity, in equal parts for the keys. The rest goes to whoever asks first.
 
 
+def kept_from_background(places: int) -> int:
+    """How many of them are only for work that somebody waits for: a quarter, and one even of two."""
+    return (places + 2) // 4
+
+
 class Shares:
     """What each tenant holds of `capacity` places or bytes. A lone tenant may hold it all."""
 

@@ -47,7 +47,7 @@ spec:
             ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
             max_surge_percent: 0
           - name: Worker
-            ray_actor_options: {num_cpus: 0, num_gpus: 0, resources: {worker: 1}}
+            ray_actor_options: {num_cpus: 4, num_gpus: 0, resources: {worker: 1}}
         args:
           grpc: {host: 0.0.0.0, port: 8001}
           ingress: {replicas: 2, drain_seconds: 3600}

@@ -20,6 +20,8 @@ from parley.deployments.router import ByName
 from parley.deployments.worker import Worker
 from parley.engines.types import SetupError
 
+logger = logging.getLogger("parley")
+
 KEYS_VARIABLE = "PARLEY_API_KEYS"
 # Serve hangs or fails a call past a replica's `max_ongoing_requests`, so Parley's own refusals must come well before.
 SPARE_CONNECTIONS = 1024
@@ -61,11 +63,13 @@ def build(args: dict[str, Any]) -> serve.Application:
     if running := ray_compat.running_serve():
         _check_serve_options(running, args, settings)
     if args.get("api_keys") and ray_compat.hide_arguments not in logging.getLogger("ray.serve").filters:
-        logging.getLogger("parley").warning(
+        logger.warning(
             "Serve may have logged `args`, keys included: use %s, or the hook in serve_config.yaml", KEYS_VARIABLE
         )
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    workers = {pool: _worker(settings, pool, placement) for pool, placement in place(settings, nodes).items()}
+    shared = not ray_compat.cluster_is_private()
+    placements = place(settings, nodes, shared, free_cpus=ray.available_resources().get("CPU", 0))
+    workers = {pool: _worker(settings, pool, placement) for pool, placement in placements.items()}
     return serve.deployment(
         Ingress,
         num_replicas=settings.ingress.replicas,
@@ -95,16 +99,17 @@ def _check_serve_options(running: ray_compat.RunningServe, args: dict[str, Any],
 def _worker(settings: Settings, name: str, placement: Placement) -> serve.Application:
     pool = settings.used_pools[name]
     kind = {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}
-    surge = not placement.gpus if pool.surge is None else pool.surge  # without a spare GPU it would wait for ever
+    if placement.cpus:
+        logger.info("Each worker of pool %r reserves %g CPUs, for %d threads", name, placement.cpus, placement.threads)
     # For work that no other worker can take over. Without a surge, the next worker waits for this one's place.
-    drain_seconds = settings.ingress.drain_seconds if surge else STOPPING_SECONDS
+    drain_seconds = settings.ingress.drain_seconds if placement.surge else STOPPING_SECONDS
     return serve.deployment(
         Worker,
         name=applications.worker_name(name),
         # One actor, so its GPUs are on one node.
-        ray_actor_options={"num_cpus": 0, "num_gpus": placement.gpus, **kind},
+        ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus, **kind},
         max_ongoing_requests=MAX_WORKER_CALLS,
-        max_surge_percent=int(surge),  # it rounds up to one replica
+        max_surge_percent=int(placement.surge),  # it rounds up to one replica
         graceful_shutdown_timeout_s=drain_seconds + 10,
         request_router_config=RequestRouterConfig(request_router_class=ByName),
         logging_config={"enable_access_log": False},  # it would hold only calls for the status

@@ -18,6 +18,7 @@ from parley.deployments import draining, ray_compat
 from parley.deployments.directory.actor import ActorTransport
 from parley.deployments.directory.client import DirectoryClient
 from parley.deployments.directory.peers import Peers
+from parley.deployments.handle import HandleMethods
 from parley.deployments.http_server import configure_uvicorn, use_websocket_protocol
 from parley.deployments.link.client import LinkedWorkers
 from parley.deployments.link.roster import OtherVersionError
@@ -77,7 +78,7 @@ async def _status_of_pool(handle: DeploymentHandle) -> list[Any]:
 
 
 @serve.ingress()
-class Ingress:
+class Ingress(HandleMethods):
     async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
         log_to_stderr()
         configure_uvicorn()
@@ -94,6 +95,7 @@ class Ingress:
             async with self._ports.claim(settings):
                 await front.listen()
         self._front = front
+        self.answer_handles_with(front.http)
         ray_compat.before_direct_requests(front.door.turns_away)
         draining.when_draining(self._drain)
         gc.freeze()
@@ -110,7 +112,7 @@ class Ingress:
 
     async def __del__(self) -> None:
         if hasattr(self, "_front"):
-            await self._front.drain()  # Serve counts neither gRPC's calls, nor a sequence between two of its chunks
+            await self._front.leave()  # Serve counts neither gRPC's calls, nor a sequence between two of its chunks
         await self._directory.leave()
         await self._peers.close()
         await self._workers.close()

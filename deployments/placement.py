@@ -16,9 +16,14 @@ Node = dict[str, float]  # Ray's resources
 class Placement:
     gpus: int
     threads: int
+    cpus: float  # that it reserves
+    surge: bool  # in an update, a new worker starts before an old one stops
 
 
-def place(settings: Settings, nodes: list[Node]) -> dict[str, Placement]:
+def place(
+    settings: Settings, nodes: list[Node], shared: bool = False, free_cpus: float = math.inf
+) -> dict[str, Placement]:
+    """A cluster is `shared` if it was there before this application, so that others may schedule work on it."""
     pools = settings.used_pools
     has_gpus = any(node.get("GPU") for node in nodes)
     gpus = {name: _gpus_per_worker(settings, name, has_gpus) for name in pools}
@@ -33,8 +38,26 @@ def place(settings: Settings, nodes: list[Node]) -> dict[str, Placement]:
     # Serve spreads workers over the nodes, and those on one node divide its cores.
     cores = [node["CPU"] for node in nodes if node.get("CPU")] or [1]
     neighbours = math.ceil(sum(pool.max_replicas for pool in pools.values()) / len(cores))
-    share = max(1, int(min(cores)) // neighbours)
-    return {name: Placement(gpus[name], pool.threads or share) for name, pool in pools.items()}
+    share = min(cores) / neighbours
+    placements = {}
+    for name, pool in pools.items():
+        threads, cpus = _threads_and_cpus(pool, share, shared)
+        if cpus > max(cores) and any(node.get("CPU") for node in nodes):
+            logger.warning("Pool %r reserves %g CPUs for each worker, which no node has. Waiting for one.", name, cpus)
+        # Without a spare device, a surge would wait for ever.
+        has_spare = not gpus[name] and cpus * (neighbours + 1) <= min(cores) and cpus <= free_cpus
+        placements[name] = Placement(gpus[name], threads, cpus, has_spare if pool.surge is None else pool.surge)
+    return placements
+
+
+def _threads_and_cpus(pool: Pool, share: float, shared: bool) -> tuple[int, float]:
+    """On a shared cluster a worker takes half of its share, which leaves room for others and for its own successor."""
+    default_threads = pool.cpus or (share / 2 if shared else share)
+    threads = pool.threads or max(1, int(default_threads))
+    if pool.cpus is not None:
+        return threads, pool.cpus
+    fitting = int(share) or math.floor(100 * share) / 100
+    return threads, min(threads, fitting) if shared else 0
 
 
 def _gpus_per_worker(settings: Settings, name: str, cluster_has_gpus: bool) -> int:

@@ -34,14 +34,15 @@ class Failure:
 
     code: Code
     message: str
+    retry_seconds: int = 1  # for a refusal that will not last: how long to wait
 
 
 class ParleyError(Exception):
     """Raised for a failure whose message is meant for the client."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, retry_seconds: int = 1) -> None:
         super().__init__(code, message)
-        self.failure = Failure(code, message)
+        self.failure = Failure(code, message, retry_seconds)
 
     def __str__(self) -> str:
         return self.failure.message

@@ -102,8 +102,15 @@ class Served:
 
     def serve_run(self, *words: str) -> None:
         """Deploy a file or an import path on the running cluster."""
-        command = [BIN / "serve", "run", "--non-blocking", "--address", "auto", *words]
-        assert self._run(command, RAY_ADDRESS="auto").wait(120) == 0, self.log
+        self.run_on_cluster(BIN / "serve", "run", "--non-blocking", "--address", "auto", *words)
+
+    def run_on_cluster(self, *command: Any, seconds: float = 600) -> None:
+        """A program that joins the running Ray."""
+        process = self._run(list(command), RAY_ADDRESS="auto")
+        try:
+            assert process.wait(seconds) == 0, self.log[-8000:]
+        finally:
+            process.kill()
 
     def stop(self, how: signal.Signals = signal.SIGINT) -> int:
         self.processes()

@@ -12,7 +12,7 @@ config = sys.argv[2]
 cluster = Cluster()
 try:
     for node in nodes:
-        cluster.add_node(num_cpus=1, object_store_memory=100 << 20, include_dashboard=False, **node)
+        cluster.add_node(**{"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False} | node)
     cli.main(["run", "--address", cluster.address, config], standalone_mode=False)
 finally:
     ray.shutdown()

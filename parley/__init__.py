@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "ClientError",
     "Done",
@@ -14,11 +15,13 @@ __all__ = [
     "Segment",
     "Status",
     "Transcript",
+    "Usage",
     "Word",
 ]
 
 if TYPE_CHECKING:
     from parley.client import (
+        AsyncClient,
         Client,
         ClientError,
         Done,
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
         Segment,
         Status,
         Transcript,
+        Usage,
         Word,
     )
 else:

@@ -23,6 +23,7 @@ def parser() -> argparse.ArgumentParser:
         ("generate", _generate, "continue a prompt, or answer it"),
         ("transcribe", _transcribe, "print the words of audio files, a folder or a pipe"),
         ("speak", _speak, "read a text aloud, into a file or a pipe"),
+        ("batch", _batch, "answer a file of requests in OpenAI's batch format"),
         ("status", _server, "show a server's workers and their load"),
         ("check", _check, "check a configuration without starting it"),
         ("bench", _bench, "measure a running server"),
@@ -99,6 +100,14 @@ def _speak(command: argparse.ArgumentParser) -> None:
     add("--speed", type=float, default=1, help="from 0.25 to 4; default: %(default)s")
     add("--sample-rate", type=_whole(), metavar="HZ", help="default: 24000")
     add("--model", help="default: the server's voice model")
+    _server(command)
+
+
+def _batch(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("source", type=Path, metavar="IN", help="a request on each line")
+    add("target", type=Path, metavar="OUT", help="a result on each line; a rerun adds those that it lacks")
+    add("--jobs", type=_whole(4096), metavar="N", help="requests at once; default: 32 a CPU worker, 192 a GPU worker")
     _server(command)
 
 

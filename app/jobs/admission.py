@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from parley.app.backend import Attempt, Terms, Work, Workers
 from parley.app.directory import Directory, Slot
+from parley.app.jobs.accounts import Accounts, Bill
 from parley.app.jobs.job import Job
 from parley.app.metrics.ingress import Metrics
 from parley.app.settings import Settings
-from parley.app.shares import Shares
+from parley.app.shares import Shares, kept_from_background
 from parley.app.tasks import TASKS
 from parley.app.tasks.task import Task
 from parley.engines.runtime.heap import Trimmer
@@ -32,10 +33,12 @@ class Asker(NamedTuple):
     tenant: str
     model: str
     live: bool
+    background: bool = False
 
     @classmethod
     def of(cls, job: Job) -> "Asker":
-        return cls(job.request.tenant, job.request.model, job.task.asks_as_live(job.request))
+        request = job.request
+        return cls(request.tenant, request.model, job.task.asks_as_live(request), job.task.is_background(request))
 
 
 class _Refusal(NamedTuple):
@@ -51,6 +54,7 @@ class Jobs:
         self._workers = workers
         self._directory = directory
         self._metrics = metrics
+        self.accounts = Accounts(settings, metrics.usage, directory.rates)
         self._keys = {key.tenant: key for key in settings.api_keys}
         models = {name: settings.model(name) for name in settings.names().values()}
         self._pool_tasks = {name: (model.pool, TASKS[model.task]) for name, model in models.items()}
@@ -73,11 +77,13 @@ class Jobs:
         """Whether work has been refused just now."""
         return time.monotonic() < self._refused_at + CROWDED_SECONDS
 
-    def new(self, request: Work) -> Job:
+    def new(self, request: Work, bill: Bill | None = None) -> Job:
         """It must be closed. It counts from here on, before anything waits, so that the door soon knows of a burst."""
-        job = Job(request, self._place, self._metrics.meter(request), self._ended)
+        bill = bill or self.accounts.bill(request)
+        job = Job(request, self._place, self._metrics.meter(request), bill, self._ended)
         is_admitted = job.task.is_admitted(request) and not self.stopping
-        if not is_admitted and (refusal := self.refusal(Asker.of(job))):
+        refusal = self.accounts.refusal(request) or (None if is_admitted else self.refusal(Asker.of(job)))
+        if refusal:
             job.fail(refusal)
         else:
             self._count(job)
@@ -103,6 +109,8 @@ class Jobs:
             job.fail(failure)
 
     async def _place(self, job: Job, terms: Terms) -> Attempt:
+        if job.bill.account and not job.bill.jobs and job.task.heeds_rates(job.request):
+            await job.bill.account.check_rates()
         if terms is Terms.NEW:
             await self._take_slot(job)
         seconds = self._settings.limits.worker_wait_seconds
@@ -144,7 +152,8 @@ class Jobs:
         if key and key.max_concurrent:
             slot = Slot(key.tenant, secrets.token_hex(8))
             self._slots[job] = slot
-            if not await self._directory.slots.claim(slot, key.max_concurrent):
+            kept = kept_from_background(key.max_concurrent) if job.task.is_background(job.request) else 0
+            if not await self._directory.slots.claim(slot, key.max_concurrent - kept):
                 raise key.at_its_limit()
 
     def _ended(self, job: Job) -> None:

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
 from dataclasses import replace
 
+from parley.app.jobs.accounts import Bill
 from parley.app.jobs.admission import Jobs
 from parley.engines.text.types import Output, TextRequest
 from parley.engines.types import Code, Failure, ParleyError
@@ -16,9 +17,9 @@ RETRY_SECONDS = 0.25  # after a refusal for want of room
 MAX_WAIT_SECONDS = 300  # for room, once a part of the request has been served
 
 
-async def generate(jobs: Jobs, request: TextRequest) -> AsyncGenerator[Output]:
+async def generate(jobs: Jobs, request: TextRequest, bill: Bill | None = None) -> AsyncGenerator[Output]:
     """A request's outputs, to its ending. Closing the generator cancels it."""
-    with closing(jobs.new(request)) as job:
+    with closing(jobs.new(request, bill)) as job:
         await job.admit()
         while True:
             event: Output | Failure = await job.receive()
@@ -35,8 +36,9 @@ class Window:
     The client is refused for want of room only if no part gets in. After that, the parts wait their turn.
     """
 
-    def __init__(self, jobs: Jobs, accepted_at: float | None = None) -> None:
-        """With `accepted_at`, the parts are further work for a request that got in at that `time.monotonic()`."""
+    def __init__(self, jobs: Jobs, accepted_at: float | None = None, bill: Bill | None = None) -> None:
+        """With these two, its one part is further work for a request that got in at that `time.monotonic()`."""
+        self._bill = bill
         self._jobs = jobs
         self._accepted = accepted_at is not None
         self._began = accepted_at or time.monotonic()
@@ -79,7 +81,10 @@ class Window:
         if len(requests) == 1 or not first.options.guide:
             return
         options = replace(first.options, max_tokens=1, min_tokens=0, n=1, logprobs=None, score_prompt=False)
-        async with aclosing(generate(self._jobs, replace(first, options=options, stream=False))) as outputs:
+        trial = replace(first, options=options, stream=False)
+        if account := self._jobs.accounts.bill(first).account:
+            await account.check_rates()
+        async with aclosing(generate(self._jobs, trial, Bill())) as outputs:
             await anext(outputs)
         self._accepted = True
 
@@ -90,7 +95,7 @@ class Window:
 
     async def _run(self, number: int, request: TextRequest) -> None:
         try:
-            async with aclosing(generate(self._jobs, self._with_time_left(request))) as outputs:
+            async with aclosing(generate(self._jobs, self._with_time_left(request), self._bill)) as outputs:
                 async for output in outputs:
                     self._events.put_nowait((number, output))
         except Exception as error:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from parley.app.backend import Attempt, Event, Input, Leaving, Lost, Terms, Work
+from parley.app.jobs.accounts import Bill
 from parley.app.metrics.ingress import Meter
 from parley.app.tasks import task_of
 from parley.engines.runtime.quarantine import Suspicion
@@ -24,6 +25,7 @@ class Job:
         request: Work,
         place: Callable[["Job", Terms], Awaitable[Attempt]],
         meter: Meter,
+        bill: Bill,
         ended: Callable[["Job"], None],
     ) -> None:
         """`place` finds it a worker, or raises ParleyError. `ended` is called once, however it ends."""
@@ -32,6 +34,8 @@ class Job:
         self.label = self.task.label(request)
         self.journal = self.task.journal_type(request)
         self.weights: str | None = None  # that it began on, and must end on
+        self.bill = bill
+        self.admitted = False
         self._place = place
         self._meter = meter
         self._ended = ended
@@ -42,7 +46,6 @@ class Job:
         self._failure: Failure | None = None
         self._deaths = 0
         self._suspicion = Suspicion()
-        self._admitted = False
         self._over = False
 
     @property
@@ -57,9 +60,9 @@ class Job:
                 late = Failure(Code.DEADLINE_EXCEEDED, f"The request did not end within its {seconds:g} s.")
                 self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, late)
             await asyncio.wait([self._find_worker(Terms.MOVED if self.task.is_admitted(self.request) else Terms.NEW)])
-        if not self._admitted:
+        if not self.admitted:
             refusal = self._failure or Failure(Code.UNAVAILABLE, "The work was cancelled.")
-            raise ParleyError(refusal.code, refusal.message)
+            raise ParleyError(refusal.code, refusal.message, refusal.retry_seconds)
 
     async def receive(self) -> Event:
         """The next event. Exactly one of them is an ending, and it is the last."""
@@ -102,7 +105,9 @@ class Job:
         self._placing = None
         self._deadline = None
         self._attempt = None
-        self._meter.ended(kind, self._admitted)
+        if self.admitted:
+            self.bill.update(self.journal.used(ended=True))
+        self._meter.ended(kind, self.admitted)
         self._ended(self)
 
     def _find_worker(self, terms: Terms) -> asyncio.Task[None]:
@@ -134,7 +139,9 @@ class Job:
             self._attempt.close()
             self._meter.moved(Lost.EVICTED)
         self._attempt = attempt
-        self._admitted = True
+        if not self.admitted:
+            self.bill.add_job()
+        self.admitted = True
         self.weights = attempt.weights
         request, inputs, owed = self.journal.restart()
         for event in owed:
@@ -160,6 +167,7 @@ class Job:
             self._suspicion = Suspicion()
         self._meter.observe(event)
         for_client = self.journal.heard(event)
+        self.bill.update(self.journal.used(ended=False))
         if for_client is not None:
             self._events.put_nowait(for_client)
         if isinstance(event, Failure):

@@ -1,6 +1,7 @@
 """What one ingress measures. `parley.app.metrics.scrape` puts it together with the others' figures and the workers'."""
 
 from parley.app.backend import Lost, Work
+from parley.app.metrics.usage import UsageMetrics
 from parley.app.tasks import TASKS, task_of
 from parley.app.tasks.metrics import Observer, Registry
 
@@ -10,6 +11,7 @@ class Metrics:
         registry = Registry()
         self.registry = registry
         self._of_tasks = {task: task.metrics_type(registry) for task in TASKS.values()}
+        self.usage = UsageMetrics(registry)
 
         self.endings = registry.counter("endings", "Of admitted work: done, cancelled, or an error's code.", "kind")
         self.refusals = registry.counter("refusals", "Work that was not admitted.", "code")

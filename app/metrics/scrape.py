@@ -1,18 +1,21 @@
 """`/metrics`: any ingress answers for the whole deployment."""
 
 import asyncio
+import itertools
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, cast
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from parley.app.backend import Workers
 from parley.app.directory import Directory, Topic, ask_all
 from parley.app.metrics.ingress import Metrics
+from parley.app.metrics.usage import KEY_LABEL
 from parley.app.settings import Settings
 from parley.app.tasks import TASKS
 from parley.engines.types import WorkerStatus
@@ -20,6 +23,9 @@ from parley.engines.types import WorkerStatus
 Samples = list[tuple[str, dict[str, str], float]]
 Families = list[tuple[str, str, str, Samples]]  # each with its name, description and type
 FAMILIES = Topic[None, Families]("metrics", type(None), Families)
+Estate = list[tuple[float, Families]]  # the last counters of ingresses that have left, with the seconds to keep them
+LAST_USAGE = Topic[Estate, None]("last usage", Estate, type(None))
+INHERITED_SECONDS = 600.0
 
 LOAD_GAUGES = (  # each with its description, and its field of `Load`
     ("batch_size", "Replies, beams or clips that are being computed together.", "batch"),
@@ -28,31 +34,63 @@ LOAD_GAUGES = (  # each with its description, and its field of `Load`
 )
 
 
-def routes(
-    settings: Settings, workers: Workers, directory: Directory, metrics: Metrics, refresh: Callable[[], None]
-) -> APIRouter:
-    """`refresh` brings gauges up to date."""
-    router = APIRouter(tags=["Health"])
-    # Series stay apart by ingress, so that one's restart is an ordinary reset and no drop in a sum.
-    ingress = {"ingress": secrets.token_hex(4)}
+class Scrape:
+    def __init__(
+        self, settings: Settings, workers: Workers, directory: Directory, metrics: Metrics, refresh: Callable[[], None]
+    ) -> None:
+        """`refresh` brings gauges up to date."""
+        self._settings = settings
+        self._workers = workers
+        self._directory = directory
+        self._metrics = metrics
+        self._refresh = refresh
+        self._keys = {key.tenant: key for key in settings.api_keys}
+        # Series stay apart by ingress, so that one's restart is an ordinary reset and no drop in a sum.
+        self._ingress = {"ingress": secrets.token_hex(4)}
+        self._inherited: list[tuple[float, Families]] = []  # each with the time at which it is dropped
+        directory.answer(FAMILIES, self._families)
+        directory.answer(LAST_USAGE, self._inherit)
 
-    async def own(_: None) -> Families:
-        refresh()
-        return [
-            (each.name, each.documentation, each.type, _samples(each, ingress)) for each in metrics.registry.collect()
+    def routes(self, tenant_of: Callable[[Request], str | None]) -> APIRouter:
+        """`tenant_of` gives None where the operator asks, who sees all."""
+        router = APIRouter(tags=["Health"])
+
+        @router.get("/metrics", response_class=Response)
+        async def scrape(http: Request) -> Response:
+            """Prometheus text. Of the counters of usage, a key sees its own."""
+            key = self._keys.get(tenant_of(http) or "")
+            only_key = key.name if key and not key.sees_all_usage else None
+            everyone, statuses = await asyncio.gather(ask_all(self._directory, FAMILIES, None), self._workers.status())
+            families = [*_merged(everyone, only_key), *_of_workers(self._settings, statuses)]
+            text = generate_latest(cast(Any, SimpleNamespace(collect=lambda: families)))
+            return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+        return router
+
+    async def hand_on_usage(self) -> None:
+        """As this ingress leaves. What it has done since the last scrape would otherwise never be billed."""
+        families = [
+            (name, description, kind, [sample for sample in samples if KEY_LABEL in sample[1]])
+            for name, description, kind, samples in self._own()
         ]
+        now = time.monotonic()
+        estate = [(INHERITED_SECONDS, families), *((until - now, each) for until, each in self._inherited)]
+        await ask_all(self._directory, LAST_USAGE, estate)
 
-    directory.answer(FAMILIES, own)
+    async def _inherit(self, estate: Estate) -> None:
+        now = time.monotonic()
+        kept = [(until, each) for until, each in self._inherited if until > now]
+        known = [each for _, each in kept]
+        self._inherited = kept + [(now + seconds, each) for seconds, each in estate if each not in known]
 
-    @router.get("/metrics", response_class=Response)
-    async def scrape() -> Response:
-        """Prometheus text."""
-        everyone, statuses = await asyncio.gather(ask_all(directory, FAMILIES, None), workers.status())
-        families = [*_merged(everyone), *_of_workers(settings, statuses)]
-        text = generate_latest(cast(Any, SimpleNamespace(collect=lambda: families)))
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def _families(self, _: None) -> Families:
+        now = time.monotonic()
+        return self._own() + [family for until, each in self._inherited if until > now for family in each]
 
-    return router
+    def _own(self) -> Families:
+        self._refresh()
+        collected = self._metrics.registry.collect()
+        return [(each.name, each.documentation, each.type, _samples(each, self._ingress)) for each in collected]
 
 
 def _samples(family: Metric, labels: dict[str, str]) -> Samples:
@@ -63,12 +101,16 @@ def _samples(family: Metric, labels: dict[str, str]) -> Samples:
     ]
 
 
-def _merged(everyone: list[Families]) -> Iterable[Metric]:
+def _merged(everyone: list[Families], only_key: str | None) -> Iterable[Metric]:
     merged: dict[str, Metric] = {}
-    for families in everyone:
-        for name, description, kind, samples in families:
-            for sample in samples:
-                merged.setdefault(name, Metric(name, description, kind)).add_sample(*sample)
+    seen = set()  # every ingress has inherited the same series
+    for name, description, kind, samples in itertools.chain.from_iterable(everyone):
+        for sample_name, labels, value in samples:
+            series = (sample_name, *labels.items())
+            is_visible = only_key is None or labels.get(KEY_LABEL, only_key) == only_key
+            if is_visible and series not in seen:
+                seen.add(series)
+                merged.setdefault(name, Metric(name, description, kind)).add_sample(sample_name, labels, value)
     return merged.values()
 
 

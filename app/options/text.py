@@ -11,6 +11,7 @@ from parley.engines.text.types import Guide, Options
 from parley.engines.types import Code, ParleyError
 
 MAX_CHOICES = 32
+FLEX_PRIORITY = 1_000_000
 MAX_KEYS = 256  # of a request
 MAX_ENTRIES = 4096  # of one option's list or mapping
 MAX_GUIDE_CHARACTERS = 256 << 10
@@ -104,6 +105,7 @@ class OptionFields(BaseModel):
     skip_special_tokens: bool | None = _option("With false, special tokens other than the end token stay in the text.")
     cache_salt: str | None = _option("Only requests with the same salt share a cached prefix.", max_length=1024)
     priority: int | None = _option("The lowest goes first; 0 is the same as none, which is 100.", ge=-(2**31), lt=2**64)
+    service_tier: str | None = _option("`flex` gives way to other requests. No other has an effect.", max_length=64)
     deadline_seconds: float | None = _option("The request fails if it takes longer.", gt=0, le=1e6)
 
     @model_validator(mode="before")
@@ -161,6 +163,8 @@ class OptionFields(BaseModel):
             "diversity_rate": self.beam_search_diversity_rate,
         }
         given = {name: value for name, value in given.items() if value is not None}
+        if self.service_tier == "flex":
+            route |= {"background": True, "priority": FLEX_PRIORITY}
         options = Options(**(route | given))
         if options.score_prompt and width > 1:
             raise ParleyError(Code.UNSUPPORTED, "A beam search cannot return its prompt's log-probabilities.")

@@ -106,6 +106,11 @@ class Settings(Section):
             if named and named not in self.names(task):
                 hint = did_you_mean(named, self.names(task))
                 raise ValueError(f"realtime.{task}: there is no model {shown(named)} with that task.{hint}")
+        for key in self.api_keys:
+            for named in key.models or ():
+                if named not in self.names():
+                    hint = did_you_mean(named, self.names())
+                    raise ValueError(f"api_keys: there is no model {shown(named)} for the key {key.name!r}.{hint}")
         if empty := self.pools.keys() - self.used_pools.keys():
             raise ValueError(f"pools.{min(empty)}: no model has this `pool`.")
         return self
@@ -136,6 +141,12 @@ class Settings(Section):
         if outer:
             names.setdefault(TOKENS_MODEL, outer[0])
         return names
+
+    def models_of(self, tenant: str) -> set[str]:
+        """Those that its key may use, by the names that workers know."""
+        names = self.names()
+        allowed = next((key.models for key in self.api_keys if key.tenant == tenant), None)
+        return {names[name] for name in allowed or names}
 
     def idle_seconds(self, model: SpeechModel) -> float:
         return model.idle_seconds or self.limits.idle_seconds

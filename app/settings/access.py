@@ -5,7 +5,7 @@ import ipaddress
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PositiveInt, SecretStr, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SecretStr, field_validator
 
 from parley.app.options.section import Name, Section
 from parley.app.options.validation import shown
@@ -31,6 +31,10 @@ class ApiKey(Section):
     name: Name
     key: SecretStr
     max_concurrent: PositiveInt | None = None
+    models: Annotated[list[Name], Field(min_length=1)] | None = None  # that it may use; by default all
+    tokens_per_minute: PositiveInt | None = None
+    audio_seconds_per_minute: Annotated[float, Field(ge=0.001, allow_inf_nan=False)] | None = None
+    sees_all_usage: bool = False
 
     @field_validator("key")
     @classmethod

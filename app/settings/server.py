@@ -30,6 +30,7 @@ class Pool(Section):
     accelerator_type: str | None = None
     wait_for_gpus: bool = False
     threads: PositiveInt | None = None
+    cpus: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None  # that each worker reserves from Ray
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

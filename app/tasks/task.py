@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from parley.app.backend import Event, Input, Work
 from parley.app.tasks.metrics import TaskMetrics
 from parley.app.tasks.settings import Model
+from parley.app.tasks.usage import Amounts, Unit
 from parley.engines.types import Code, Failure, ModelSpec
 
 
@@ -31,6 +32,9 @@ class Journal(Protocol):
     def heard(self, event: Event) -> Event | None:
         """Record a worker's event, and return what the client's side should see of it."""
 
+    def used(self, ended: bool) -> Amounts:
+        """The work that has been done for it, in its task's `units`. What a worker has done again counts once."""
+
     def restart(self) -> tuple[Work | None, Sequence[Input], Sequence[Event]]:
         """The request and the inputs for the next worker, and the events that the last one still owed.
 
@@ -53,6 +57,7 @@ class Task(ABC):
 
     journal_type: Callable[[Any], Journal]  # made from the request
     metrics_type: ClassVar[type[TaskMetrics]] = TaskMetrics
+    units: ClassVar[tuple[Unit, ...]] = ()  # in which its work is counted for a key, besides requests
 
     # What its jobs are called: the key under `limits`, the count in `/v2/status`, and the gauge `parley_<jobs_name>`.
     jobs_name: ClassVar[str]
@@ -86,9 +91,17 @@ class Task(ABC):
         """If so, a worker whose engine is lagging refuses it as new work."""
         return False
 
+    def is_background(self, request: Any) -> bool:
+        """If so, it gets no place in the last quarter of any limit."""
+        return False
+
     def is_admitted(self, request: Any) -> bool:
         """If so, it is part of a conversation that has got in already, and no count keeps it out."""
         return False
+
+    def heeds_rates(self, request: Any) -> bool:
+        """If so, it is refused while its key is over a rate. A conversation that has got in keeps its ear and voice."""
+        return not self.is_admitted(request)
 
     def prefixes(self, request: Any) -> Prefixes:
         """A job goes to a worker that has had these, unless that is much busier than the others."""

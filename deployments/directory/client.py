@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from parley.app import idle
-from parley.app.directory import A, Holder, Key, Q, Slot, Topic
+from parley.app.directory import A, Holder, Key, Q, Rate, Slot, Topic
 from parley.deployments.directory.calls import Caller, Transport
 from parley.deployments.directory.peers import Peer, Peers
 from parley.deployments.directory.server import Directory, Holdings
@@ -37,6 +37,7 @@ class DirectoryClient:
         self._ingresses: list[Grant] = []  # as last heard
         self.ids = IdClient(self._caller, peers)
         self.slots = SlotClient(self._caller)
+        self.rates = RateClient(self._caller)
         self.words = WordClient(self._caller)
         self._tasks = [asyncio.create_task(self._send_heartbeats()), asyncio.create_task(self.ids.watch_for_stalls())]
 
@@ -57,11 +58,13 @@ class DirectoryClient:
     async def leave(self) -> None:
         """Closes, and frees at once what this ingress holds."""
         self.close()
+        self.rates.flush()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._caller.ask_once(Directory.leave), 1)
 
     async def _send_heartbeats(self) -> None:
         while True:
+            self.rates.flush()
             ingresses = await self._caller.ask_once(Directory.heartbeat) or []
             if self._caller.in_sync and self._peers.grant in ingresses:
                 await self._peers.keep_only(ingresses)
@@ -170,6 +173,26 @@ class SlotClient:
     def release(self, slot: Slot) -> None:
         self.held.discard(slot)
         self._caller.tell(Directory.release_slot, slot)
+
+
+class RateClient:
+    """Implements `Rates`. A new directory is not told the past, so every key begins again with a minute's worth."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._untold: dict[Rate, float] = defaultdict(float)
+
+    def spend(self, rate: Rate, amount: float) -> None:
+        self._untold[rate] += amount
+
+    async def seconds_to_wait(self, rate: Rate) -> float:
+        self.flush()
+        return await self._caller.ask(Directory.seconds_to_wait, rate)
+
+    def flush(self) -> None:
+        if self._untold:
+            self._caller.tell(Directory.spend, dict(self._untold))
+            self._untold.clear()
 
 
 class WordClient:

@@ -1,10 +1,11 @@
-"""The directory itself: it knows which ingresses are alive, and leads their calls to its three tables."""
+"""The directory itself: it knows which ingresses are alive, and leads their calls to its four tables."""
 
 import time
 from dataclasses import dataclass
 
-from parley.app.directory import Key, Slot
+from parley.app.directory import Key, Rate, Slot
 from parley.deployments.directory.ids import IdTable, Ownership
+from parley.deployments.directory.rates import RateTable
 from parley.deployments.directory.slots import SlotTable
 from parley.deployments.directory.words import Words, WordStore
 from parley.deployments.link.wire import Grant
@@ -35,6 +36,7 @@ class Directory:
         self._heartbeats: dict[Grant, float] = {}  # the last of each ingress that has reported
         self._ids = IdTable()
         self._slots = SlotTable()
+        self._rates = RateTable()
         self._words = WordStore()
 
     def heartbeat(self, ingress: Grant) -> list[Grant]:
@@ -80,6 +82,13 @@ class Directory:
 
     def release_slot(self, ingress: Grant, slot: Slot) -> None:
         self._slots.release(ingress, slot)
+
+    def spend(self, ingress: Grant, amounts: dict[Rate, float]) -> None:
+        for rate, amount in amounts.items():
+            self._rates.spend(rate, amount)
+
+    def seconds_to_wait(self, ingress: Grant, rate: Rate) -> float:
+        return self._rates.seconds_to_wait(rate)
 
     def enter_words(self, ingress: Grant, table: str, wishes: dict[str, int], max_words: int) -> Words | None:
         return self._words.enter(table, wishes, max_words) if self._can_tell(ingress) else None

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 # Raise it with any change to the methods of `Directory`, to a type that they take or give, or to a `Topic`.
-VERSION = 2
+VERSION = 3
 
 
 def actor_name(application: str) -> str:

@@ -25,7 +25,8 @@ class LinkedWorkers:
         task = task_of(request)
         language = task.language(request)
         live = task.asks_as_live(request)
-        ask = Ask(request.model, task.name, terms, language, request.tenant, weights, max_group_size, live)
+        background = task.is_background(request)
+        ask = Ask(request.model, task.name, terms, language, request.tenant, weights, max_group_size, live, background)
         prefixes = task.prefixes(request)
         pause = MIN_RETRY_SECONDS
         while True:

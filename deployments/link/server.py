@@ -12,7 +12,7 @@ from websockets.asyncio.server import ServerConnection
 
 from parley.app.backend import Leaving, Terms
 from parley.app.settings import Settings
-from parley.app.shares import Shares
+from parley.app.shares import Shares, kept_from_background
 from parley.app.tasks import TASKS
 from parley.app.tasks.task import Task
 from parley.deployments.link.checkup import Checkup
@@ -21,6 +21,7 @@ from parley.deployments.link.wire import (
     HEARTBEAT_SECONDS,
     IN_QUARANTINE,
     LINK_VERSION,
+    NO_ROOM_FOR_BACKGROUND,
     NOT_HERE,
     NOT_NOW,
     OTHER_WEIGHTS,
@@ -249,6 +250,8 @@ class LinkServer:
             return place.task.at_limit(limit)
         if not shares.allows(place.ask.tenant):
             return Failure(Code.OVERLOADED, shares.refusal(f"{limit} {place.task.jobs_name} per worker"))
+        if place.ask.background and not shares.allows(place.ask.tenant, headroom=kept_from_background(limit)):
+            return NO_ROOM_FOR_BACKGROUND
         if place.ask.live and place.engine.load.lagging:
             self._behind_at = time.monotonic()
             return place.task.behind(place.ask.model)

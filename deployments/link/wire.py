@@ -18,7 +18,7 @@ from parley.app.tasks import TASKS
 from parley.engines.types import Code, Failure
 
 # Raise it with any change to what travels on the link, the tasks' own types included. A new task needs no change.
-LINK_VERSION = 5
+LINK_VERSION = 6
 VERSION_HEADER = "Parley-Link-Version"  # both ends send it as the websocket opens. Parley's first release sends none
 
 HEARTBEAT_SECONDS = 0.5
@@ -31,6 +31,7 @@ SOCKET_OPTIONS: dict[str, Any] = {"compression": None, "max_size": None, "ping_i
 NOT_NOW = Failure(Code.UNAVAILABLE, "This worker cannot take the work now.")
 NOT_HERE = Failure(Code.UNAVAILABLE, "This worker is draining, or does not have the model.")
 IN_QUARANTINE = Failure(Code.UNAVAILABLE, "This worker runs only suspects now.")
+NO_ROOM_FOR_BACKGROUND = Failure(Code.OVERLOADED, "The server keeps its last places for requests that are not `flex`.")
 OTHER_WEIGHTS = Failure(
     Code.UNAVAILABLE,
     "The model was updated, and no worker has the weights that this work began on. Send it again to use the new ones.",
@@ -70,6 +71,7 @@ class Ask:
     weights: str | None = None  # that the model must have
     max_group_size: int = 1  # in quarantine
     live: bool = False  # an engine that lags does not take it as new work
+    background: bool = False  # it gets none of the last places
     patient: bool = False  # it waits for a quarantine to end
 
 

@@ -30,6 +30,7 @@ def _changed(what: str) -> SetupError:
 
 
 try:
+    from ray._common.usage import usage_lib
     from ray._private import node, ray_constants, services
     from ray._private.authentication.http_token_authentication import start_metrics_wsgi_server
     from ray.serve._private import api, application_state, deployment_state, haproxy, proxy_state, replica
@@ -257,6 +258,11 @@ class RunningServe:
     applications: list[dict[str, Any]]  # their entries in the configuration
     uses_haproxy: bool
     haproxy_is_ours: bool  # whether `use_haproxy` has run there
+
+
+def cluster_is_private() -> bool:
+    """Whether a program started it for itself, as `parley serve` does, and `serve run` where none is running."""
+    return usage_lib.is_ray_init_cluster(ray._private.worker.global_worker.gcs_client)
 
 
 def running_serve() -> RunningServe | None:

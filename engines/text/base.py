@@ -8,7 +8,7 @@ from dataclasses import replace
 from parley.engines.interface import Emit
 from parley.engines.text.lanes import Lanes
 from parley.engines.text.plan import Plan, Planner
-from parley.engines.text.types import Chat, Delta, Output, TextRequest, Usage
+from parley.engines.text.types import Chat, Delta, Output, Progress, TextRequest, Usage
 from parley.engines.types import Load, report
 
 
@@ -21,6 +21,16 @@ class OutputBuilder:
         opens_reply = isinstance(plan.request.prompt, Chat) and plan.request.prompt.add_generation_prompt
         self._starts_thinking = opens_reply and plan.prompt_text.rstrip().endswith("<think>")
         self._deltas: list[Delta] = []
+        self._reports_progress = plan.request.report_progress
+        self._withheld_per_step = _withheld_per_step(plan.request)
+        self._done = Progress(0, 0, 0)
+        self._reported = self._done
+
+    def read_prompt(self, tokens: int, cached_tokens: int) -> None:
+        """So many of its tokens are in the cache now. Later choices find them there, which is no hit."""
+        if self._done.prompt_tokens < min(tokens, self.usage.prompt_tokens):
+            cached_tokens = self._done.cached_tokens if self._done.prompt_tokens else cached_tokens
+            self._done = Progress(min(tokens, self.usage.prompt_tokens), cached_tokens, self._done.withheld_tokens)
 
     def scheduled(self) -> None:
         self.usage.first_scheduled_ns = self.usage.first_scheduled_ns or time.time_ns()
@@ -30,10 +40,18 @@ class OutputBuilder:
         self.usage.first_token_ns = self.usage.first_token_ns or self.usage.last_token_ns
         self.usage.completion_tokens += sum(len(delta.tokens) for delta in deltas)
         self._deltas += deltas
+        if self._withheld_per_step:
+            self._done = replace(self._done, withheld_tokens=self._done.withheld_tokens + self._withheld_per_step)
 
-    def progress(self) -> Output | None:
-        """The event to stream now, if there is one."""
-        return self._output(None) if self._stream and self._deltas else None
+    def events(self) -> list[Progress | Output]:
+        """Those to send now, for a request that has not ended."""
+        events: list[Progress | Output] = []
+        if self._reports_progress and self._done is not self._reported:
+            self._reported = self._done
+            events.append(self._done)
+        if self._stream and self._deltas:
+            events.append(self._output(None))
+        return events
 
     def ending(self) -> Output:
         return self._output(self.usage)
@@ -42,6 +60,13 @@ class OutputBuilder:
         deltas = sorted(self._deltas, key=lambda delta: delta.index)
         self._deltas = []
         return Output(deltas, usage, self._starts_thinking, self.usage.last_token_ns)
+
+
+def _withheld_per_step(request: TextRequest) -> int:
+    """A step of a search lengthens every beam that it will return."""
+    if request.options.beam_width > 1:
+        return request.options.n or request.options.beam_width
+    return 0 if request.stream else 1
 
 
 class TextEngine(ABC):

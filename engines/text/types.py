@@ -1,4 +1,4 @@
-"""The one request and the one event of text generation. Every wire protocol translates to and from these."""
+"""The one request and the events of text generation. Every wire protocol translates to and from these."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -90,6 +90,7 @@ class Options:
     markers: tuple[str, ...] = ()  # special tokens that stay in the text
 
     priority: int = 100  # the lowest goes first
+    background: bool = False  # nobody waits for it, so it leaves places free for those who do
     deadline_seconds: float | None = None
 
 
@@ -106,6 +107,7 @@ class TextRequest:
     # Its ID, if this is a turn of one. Somebody waits for the first clause, and `max_tokens` gives way to the context.
     conversation: str = ""
     read_only: ReadOnly | None = None
+    report_progress: bool = False  # send `Progress`
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +143,15 @@ class Usage:
     last_token_ns: int = 0
     guessed_tokens: int = 0  # by the built-in engine's speculation
     accepted_guesses: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Work so far that no `Output` has shown, so that it can be counted if the request never ends."""
+
+    prompt_tokens: int  # that have been read, or found in the cache
+    cached_tokens: int
+    withheld_tokens: int  # of replies that come whole
 
 
 @dataclass(frozen=True, slots=True)

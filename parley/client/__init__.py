@@ -1,10 +1,12 @@
 """The Python client. It needs only httpx and websockets, so it can live in a project that has an `app` of its own."""
 
-from parley.client.client import Client
+from parley.client.asynchronous import AsyncClient
+from parley.client.blocking import Client
 from parley.client.errors import ClientError
-from parley.client.types import Done, Final, Message, Partial, Reply, Segment, Status, Transcript, Word
+from parley.client.types import Done, Final, Message, Partial, Reply, Segment, Status, Transcript, Usage, Word
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "ClientError",
     "Done",
@@ -15,5 +17,6 @@ __all__ = [
     "Segment",
     "Status",
     "Transcript",
+    "Usage",
     "Word",
 ]

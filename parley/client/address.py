@@ -19,7 +19,6 @@ class Address:
     def read(cls, url: str | None, key: str | None) -> "Address":
         """What is not given comes from the environment."""
         url = url or os.environ.get("PARLEY_URL") or DEFAULT_URL
-        key = (key or os.environ.get("PARLEY_API_KEY", "")).strip()
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
@@ -27,9 +26,7 @@ class Address:
             parts.hostname.encode("idna")
         except ValueError:
             raise ClientError("invalid_request", f"{url!r} is not a server's URL, such as {DEFAULT_URL}.") from None
-        if not re.fullmatch(r"[!-~]*", key):
-            raise ClientError("unauthenticated", "The API key should be ASCII characters with no spaces.")
-        return cls(parts.geturl().rstrip("/"), key or None)
+        return cls(parts.geturl().rstrip("/"), checked_key(key or os.environ.get("PARLEY_API_KEY", "")))
 
     @property
     def headers(self) -> dict[str, str]:
@@ -44,6 +41,12 @@ class Address:
         given = {name: value for name, value in query.items() if value is not None}
         encoded = urlencode(given, doseq=True, errors="replace")
         return f"{self.url.replace('http', 'ws', 1)}{model_path(model)}/stream?{encoded}"
+
+
+def checked_key(key: str) -> str | None:
+    if not re.fullmatch(r"[!-~]*", key.strip()):
+        raise ClientError("unauthenticated", "The API key should be ASCII characters with no spaces.")
+    return key.strip() or None
 
 
 def model_path(model: str) -> str:

@@ -1,9 +1,37 @@
-"""Makes streamed speech fit for a file or a sound card."""
+"""Recordings on their way to the server, and streamed speech on its way to a file or a sound card."""
 
+import asyncio
+import io
+import os
+import shutil
 import struct
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import IO
+
+from parley.client.types import Recording
 
 _HEADER_BYTES = 44
+
+
+@asynccontextmanager
+async def rewindable(audio: Recording) -> AsyncIterator[IO[bytes]]:
+    """A request that is sent again reads its file again, so a pipe is copied first."""
+    if isinstance(audio, bytes):
+        yield io.BytesIO(audio)
+    elif isinstance(audio, str | os.PathLike):
+        with await asyncio.to_thread(Path(audio).open, "rb") as file:
+            async with rewindable(file) as opened:
+                yield opened
+    elif audio.seekable():
+        yield audio
+    else:
+        with tempfile.TemporaryFile() as copy:
+            await asyncio.to_thread(lambda: shutil.copyfileobj(audio, copy))
+            copy.flush()
+            yield copy
 
 
 def with_length(wav: bytes) -> bytes:
@@ -14,10 +42,10 @@ def with_length(wav: bytes) -> bytes:
     return bytes(mended)
 
 
-def in_whole_samples(parts: Iterable[bytes]) -> Iterator[bytes]:
+async def in_whole_samples(parts: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     """Of 16 bits. The network may cut anywhere."""
     rest = b""
-    for part in parts:
+    async for part in parts:
         data = rest + part
         whole = len(data) - len(data) % 2
         rest = data[whole:]

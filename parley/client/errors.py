@@ -24,6 +24,8 @@ class ClientError(RuntimeError):
         super().__init__(code, message)
         self.code = code
         self.message = message
+        self.status: int | None = None  # of the HTTP reply, if it was one
+        self.retry_seconds = 0  # that the reply asked to wait
 
     def __str__(self) -> str:
         return self.message
@@ -43,18 +45,21 @@ def reported(error: Any, status: int = 500) -> ClientError:
         )
     code = _CODES.get(status, "invalid_request")
     if isinstance(error, dict):
-        if status != 404:
+        if status not in (404, 429):
             code = error.get("code") or code
         return ClientError(code, str(error.get("message")))
     return ClientError(code, str(error))
 
 
-def refusal(url: str, status: int, body: bytes) -> ClientError:
+def refusal(url: str, status: int, body: bytes, retry_after: str = "") -> ClientError:
     try:
         error = json.loads(body)["error"]
     except (ValueError, LookupError, TypeError):  # so it is from a proxy, or another program
         error = None
     no_route = status == 404 and ("model" not in str(error) or "there is no route" in str(error))
-    if error is None or no_route:
-        return unreachable(url, f"HTTP {status}")
-    return reported(error, status)
+    if error is None and status == 429:
+        error = f"{url} answers HTTP 429: there are too many requests."
+    refused = unreachable(url, f"HTTP {status}") if error is None or no_route else reported(error, status)
+    refused.status = status
+    refused.retry_seconds = int(retry_after[:9]) if retry_after.isdecimal() else 0
+    return refused

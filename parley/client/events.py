@@ -1,8 +1,10 @@
 """Server-sent events."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
+
+import httpx
 
 from parley.client import errors
 
@@ -24,3 +26,10 @@ class EventParser:
                 if "error" in event:
                     raise errors.reported(event["error"])
                 yield event
+
+
+async def events_of(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    parser = EventParser()
+    async for part in response.aiter_bytes():
+        for event in parser.read(part):
+            yield event

@@ -1,21 +1,22 @@
 """A speech stream that outlives its connections."""
 
+import asyncio
 import json
 import random
 import string
-import threading
 import time
 import uuid
-from collections.abc import Collection, Generator, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
+from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.sync.client import ClientConnection, connect
 
 from parley.client import errors
 from parley.client.address import Address
 from parley.client.errors import ClientError
+from parley.client.portal import read_in_thread
 from parley.client.replay_buffer import ReplayBuffer
 from parley.client.types import Done, Final, Partial, Word
 
@@ -43,43 +44,45 @@ class LiveStream:
         self._accepted = False  # a stream that was never accepted fails at once
         self._failures = 0  # in a row
 
-    def events(self, audio: Iterable[bytes]) -> Generator[Event, None, None]:
-        threading.Thread(target=self._buffer.fill, args=(audio,), name="parley-source", daemon=True).start()
+    async def events(self, audio: AsyncIterable[bytes] | Iterable[bytes]) -> AsyncGenerator[Event]:
+        chunks = audio if isinstance(audio, AsyncIterable) else read_in_thread(audio)
+        filling = asyncio.create_task(self._buffer.fill(chunks))
         try:
             while True:
                 try:
-                    yield from self._run_connection()
+                    async with aclosing(self._run_connection()) as events:
+                        async for event in events:
+                            yield event
                     return
                 except ClientError as error:
                     retryable = self._accepted and error.code in RETRYABLE_CODES and error is not self._buffer.error
                     if not retryable or self._failures >= self._retries:
                         raise
-                time.sleep(self._backoff_seconds())
+                await asyncio.sleep(self._backoff_seconds())
                 self._failures += 1
         finally:
-            self._buffer.close()
+            filling.cancel()
 
     def _backoff_seconds(self) -> float:
         """With jitter, since a server that stops loses all of its callers at once."""
         doubled = FIRST_BACKOFF_SECONDS * 2 ** min(self._failures, 10)
         return min(doubled, MAX_BACKOFF_SECONDS) * random.uniform(0.75, 1.25)
 
-    def _run_connection(self) -> Iterator[Event]:
-        reader = self._buffer.open_reader(self._offset)
-        if reader is None:
+    async def _run_connection(self) -> AsyncGenerator[Event]:
+        if not self._buffer.seek(self._offset):
             fix = "send raw samples, not a container" if self._buffer.in_container else "raise `buffer_mb`"
             raise ClientError("cannot_resume", f"The connection was lost, and the stream cannot resume: {fix}.")
-        with ExitStack() as stack:
-            socket = self._connect(stack)
+        async with AsyncExitStack() as stack:
+            socket = await self._connect(stack)
             began = time.monotonic()
             try:
                 while True:
-                    message = json.loads(socket.recv())
+                    message = json.loads(await socket.recv())
                     if message["type"] == "done":
                         break
                     if message["type"] == "ready":
                         self._accepted = True
-                        threading.Thread(target=self._send, args=(socket, reader), daemon=True).start()
+                        stack.callback(asyncio.create_task(self._send(socket)).cancel)
                     elif event := self._read(message):
                         yield event
             except ConnectionClosed as error:
@@ -91,7 +94,7 @@ class LiveStream:
             raise self._buffer.error
         yield Done(message["duration"])
 
-    def _connect(self, stack: ExitStack) -> ClientConnection:
+    async def _connect(self, stack: AsyncExitStack) -> ClientConnection:
         if not self._checkpoint:  # without one, the old connection cannot be displaced from its ID
             self._correlation_id = uuid.uuid4().hex
         address = self._address
@@ -101,7 +104,7 @@ class LiveStream:
         if options_in_message:
             url = address.stream_url(self._model, {"options": "message"})
         try:
-            socket = stack.enter_context(
+            socket = await stack.enter_async_context(
                 connect(
                     url,
                     additional_headers=address.headers,
@@ -113,23 +116,23 @@ class LiveStream:
                 )
             )
             if options_in_message:
-                socket.send(json.dumps(options | {"type": "options"}, default=_as_in_a_url))
+                await socket.send(json.dumps(options | {"type": "options"}, default=_as_in_a_url))
             return socket
         except InvalidStatus as error:
             raise errors.refusal(address.url, error.response.status_code, bytes(error.response.body)) from None
         except (OSError, WebSocketException) as error:
             raise errors.unreachable(address.url, error) from error
 
-    def _send(self, socket: ClientConnection, reader: object) -> None:
+    async def _send(self, socket: ClientConnection) -> None:
         with suppress(ConnectionClosed):  # the receiving side has the reason
-            while frame := self._next_frame(reader):
-                socket.send(frame)
-            if frame is not None:
-                socket.send(json.dumps({"type": "end"}))
+            while frame := await self._next_frame():
+                await socket.send(frame)
+            await socket.send(json.dumps({"type": "end"}))
 
-    def _next_frame(self, reader: object) -> bytes | str | None:
+    async def _next_frame(self) -> bytes | str:
         try:
-            return self._buffer.read(reader, KEEPALIVE_SECONDS)
+            async with asyncio.timeout(KEEPALIVE_SECONDS):
+                return await self._buffer.read()
         except TimeoutError:  # as with a muted microphone
             return json.dumps({"type": "keepalive"})
 

@@ -1,7 +1,9 @@
 """What the client takes and gives. Times are seconds from the start of the audio."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import IO, Literal, TypedDict
 
 Task = Literal["generate", "transcribe", "speak"]
 AudioFormat = Literal["wav", "mp3", "opus", "aac", "flac", "pcm"]
@@ -17,11 +19,22 @@ class Message(TypedDict):
     content: str
 
 
+Prompt = str | Sequence[Message]
+Recording = str | os.PathLike[str] | bytes | IO[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0  # of all beams or choices
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str
     finish_reason: str
     texts: list[str]  # every beam or choice, best first
+    usage: Usage = Usage()
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ import pytest
 from load_tests.cluster import BIN
 from parley import Client, ClientError
 from parley.client.audio_files import in_whole_samples
+from parley.client.portal import read_in_thread
 from tests.command.support import on_a_terminal
 from tests.support.voices import LJSPEECH
 
@@ -29,8 +30,9 @@ def test_the_client_gives_a_whole_wav_or_a_stream_of_the_same_samples(server):
     assert len(parts) > 1 and b"".join(parts) == file[44:]
 
 
-def test_a_stream_is_never_cut_within_a_sample():
-    assert list(in_whole_samples([b"a", b"bcd", b"e", b"f"])) == [b"abcd", b"ef"]
+async def test_a_stream_is_never_cut_within_a_sample():
+    parts = in_whole_samples(read_in_thread([b"a", b"bcd", b"e", b"f"]))
+    assert [part async for part in parts] == [b"abcd", b"ef"]
 
 
 def test_a_files_ending_chooses_its_format(parley, tmp_path):

@@ -46,8 +46,26 @@ def test_the_example_for_several_nodes_can_be_reached_from_them():
 
 def test_the_same_settings_work_with_and_without_gpus():
     settings = Settings.read({"models": MODELS, "workers": {"replicas": 2}})
-    assert place(settings, [node()]) == {"default": Placement(gpus=0, threads=8)}
-    assert place(settings, [node(1), node(1)]) == {"default": Placement(gpus=1, threads=16)}
+    assert place(settings, [node()]) == {"default": Placement(gpus=0, threads=8, cpus=0, surge=True)}
+    assert place(settings, [node(1), node(1)]) == {"default": Placement(gpus=1, threads=16, cpus=0, surge=False)}
+
+
+@pytest.mark.parametrize(
+    ("workers", "nodes", "expected"),
+    [
+        ({}, [node()], Placement(0, threads=8, cpus=8, surge=True)),
+        ({"replicas": 2}, [node(cores=2)], Placement(0, threads=1, cpus=1, surge=False)),
+        ({"replicas": 3}, [node(cores=2)], Placement(0, threads=1, cpus=0.66, surge=False)),
+        ({"replicas": 8}, [node(8, cores=96)], Placement(1, threads=6, cpus=6, surge=False)),
+        ({"threads": 16}, [node(), node(cores=0)], Placement(0, threads=16, cpus=16, surge=False)),
+        ({"threads": 32}, [node()], Placement(0, threads=32, cpus=16, surge=False)),
+        ({"cpus": 4}, [node()], Placement(0, threads=4, cpus=4, surge=True)),
+        ({"cpus": 0, "threads": 16}, [node()], Placement(0, threads=16, cpus=0, surge=True)),
+    ],
+)
+def test_on_a_shared_cluster_a_worker_reserves_its_threads_as_far_as_all_still_fit(workers, nodes, expected):
+    settings = Settings.read({"models": MODELS, "workers": workers})
+    assert place(settings, nodes, shared=True) == {"default": expected}
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,7 @@ class LocalIngress:
         self._uvicorn.stopping.set()
         await self._serving
         await self.front.stop()
+        await self.front.leave()
         self._directory_client.close()
         self._directory().leave(self._peers.grant)
         await self._peers.close()

@@ -18,6 +18,7 @@ from parley.app.jobs.admission import Jobs
 from parley.app.jobs.generation import Window, generate
 from parley.app.options.validation import invalid
 from parley.app.settings import TextModel
+from parley.app.tasks.usage import Unit
 from parley.engines.text.types import Chat, Delta, Guide, Logprob, Options, Output, TextRequest, Usage
 from parley.engines.types import Code, ParleyError
 
@@ -65,24 +66,21 @@ class ChatCompletion:
         self._chat = chat
         options = replace(options, priority=0) if conversation else options
         self._request = TextRequest(name, chat, options, body.stream, id=id, tenant=tenant, conversation=conversation)
+        self._bill = jobs.accounts.bill(self._request)  # for all of its passes
         self._began = time.monotonic()
 
     async def choices(self) -> Choices:
-        probed_tokens = 0
         if self._request.options.guide and self._policy.recognised:
-            probed_tokens = await self._choose_between_calls_and_format()
+            await self._choose_between_calls_and_format()
             outputs = self._second_pass(self._request)
         elif self._policy.recognised and self._has_one_reply:  # streamed, so that a broken call can be stopped
-            outputs = generate(self._jobs, replace(self._request, stream=True))
+            outputs = generate(self._jobs, replace(self._request, stream=True), self._bill)
         else:
-            outputs = generate(self._jobs, self._request)
+            outputs = generate(self._jobs, self._request, self._bill)
         unsent: dict[int, list[_Part]] = defaultdict(list)
         begun: set[int] = set()
         async with aclosing(self._parts(outputs)) as parts:
             async for part in parts:
-                if isinstance(part, Usage):
-                    yield part
-                    continue
                 index = part.delta.index
                 unsent[index].append(part)
                 if self._body.stream or part.delta.finish_reason:
@@ -90,35 +88,30 @@ class ChatCompletion:
                     begun.add(index)
                     if choice:
                         yield choice
-        if probed_tokens:
-            yield Usage(prompt_tokens=0, completion_tokens=probed_tokens)
+        yield self._usage()
+
+    def _usage(self) -> Usage:
+        total = self._bill.total
+        return Usage(int(total[Unit.PROMPT_TOKENS]), int(total[Unit.GENERATED_TOKENS]), int(total[Unit.CACHED_TOKENS]))
 
     @property
     def _has_one_reply(self) -> bool:
         return self._request.options.n == self._request.options.beam_width == 1
 
-    async def _parts(self, outputs: AsyncGenerator[Output]) -> AsyncGenerator[_Part | Usage]:
+    async def _parts(self, outputs: AsyncGenerator[Output]) -> AsyncGenerator[_Part]:
         """The model writes its calls freely, in its own form. Those that do not fit are written again, guided."""
         readers: dict[int, _Reader] = {}
-        tokens = 0
         async with aclosing(outputs):
             async for output in outputs:
-                if output.usage:
-                    yield output.usage
                 for delta in output.deltas:
                     if delta.index not in readers:
                         readers[delta.index] = self._reader(output, self._request.options.guide is not None)
                     piece = readers[delta.index].read(delta)
-                    tokens += len(delta.tokens)
                     is_stopped = piece.malformed and self._has_one_reply and self._policy.recognised
                     if is_stopped:
                         await outputs.aclose()
                     if is_stopped or (delta.finish_reason and self._policy.recognised):
-                        delta, piece, usage = await self._held_to_schemas(delta, piece)
-                        if is_stopped and not output.usage:  # the first pass has no ending of its own
-                            yield replace(usage, completion_tokens=usage.completion_tokens + tokens)
-                        else:
-                            yield Usage(prompt_tokens=0, completion_tokens=usage.completion_tokens)
+                        delta, piece = await self._held_to_schemas(delta, piece)
                     yield _Part(delta, piece)
 
     def _reader(self, first: Output, guided: bool) -> _Reader:
@@ -136,8 +129,8 @@ class ChatCompletion:
         free = AnswerReader(replace(self._policy, recognised=True, guide=None), first.starts_thinking, guided=False)
         return _Reader(reader, opening=free.read(begun, "length"))  # the forced calls replace any that it begins
 
-    async def _held_to_schemas(self, delta: Delta, piece: Piece) -> tuple[Delta, Piece, Usage]:
-        """The last part of a reply, with calls that fit, and the work that this took."""
+    async def _held_to_schemas(self, delta: Delta, piece: Piece) -> tuple[Delta, Piece]:
+        """The last part of a reply, with calls that fit."""
         written = piece.before_fault if piece.malformed else piece.calls
         try:
             guide = self._policy.correction(written, then_more=piece.malformed)
@@ -147,31 +140,25 @@ class ChatCompletion:
                 raise
             output = None
         if output is None:
-            return delta, piece, Usage(prompt_tokens=0)
-        assert output.usage
+            return delta, piece
         (again,) = output.deltas
         reader = AnswerReader(replace(self._policy, guide=guide), thinking=False, guided=True)
         calls = reader.read(again.text, again.finish_reason).calls
         calls += filter(self._policy.fits, written[len(calls) :])  # if the token limit cut the second pass short
         piece = replace(piece, calls=calls)
         is_cut_short = delta.finish_reason == "length" and not piece.malformed
-        return replace(delta, finish_reason="length" if is_cut_short else again.finish_reason), piece, output.usage
+        return replace(delta, finish_reason="length" if is_cut_short else again.finish_reason), piece
 
-    async def _choose_between_calls_and_format(self) -> int:
-        """A format's guide would rule out every call, so the model first shows, unguided, whether it starts one.
-
-        Returns how many tokens that took.
-        """
+    async def _choose_between_calls_and_format(self) -> None:
+        """A format's guide would rule out every call, so the model first shows, unguided, whether it starts one."""
         unguided = replace(self._request, options=self._one_reply(None), stream=True)
         reader = None
-        tokens = 0
         content = ""
         preamble = 0  # characters that the model has written since its content began
-        async with aclosing(generate(self._jobs, unguided)) as outputs:
+        async with aclosing(generate(self._jobs, unguided, self._bill)) as outputs:
             async for output in outputs:
                 reader = reader or self._reader(output, guided=False)
                 for delta in output.deltas:
-                    tokens += len(delta.tokens)
                     content += reader.read(delta).content
                     preamble += len(delta.text) if content else 0
                 if reader.answer.in_calls:
@@ -181,7 +168,6 @@ class ChatCompletion:
                     break
                 if content.lstrip().startswith(("{", "[")) or preamble > MAX_PREAMBLE_CHARACTERS:
                     break
-        return tokens
 
     def _without_begun_reply(self) -> Chat:
         """The chat from which calls are forced, since what was begun may be the very call."""
@@ -203,7 +189,7 @@ class ChatCompletion:
 
     async def _second_pass(self, request: TextRequest) -> AsyncGenerator[Output]:
         """It waits for room instead of being refused, and shares the first pass's deadline."""
-        async with aclosing(Window(self._jobs, self._began).outputs([request])) as outputs:
+        async with aclosing(Window(self._jobs, self._began, self._bill).outputs([request])) as outputs:
             async for _, output in outputs:
                 yield output
 

@@ -21,7 +21,7 @@ MAX_TOOLS = 128
 
 # These change neither the reply nor who can learn of it.
 WITHOUT_EFFECT = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id", "session_id"),
+    *("user", "metadata", "store", "safety_identifier", "prediction", "request_id", "session_id"),
     *("prompt_cache_retention", "prompt_cache_options", "stream_interval", "best_of"),
 }
 

@@ -58,9 +58,10 @@ def routes(settings: Settings, bodies: Bodies, jobs: Jobs, workers: Workers) -> 
         ]
 
     @router.get("/models")
-    async def list_models() -> ModelList:
-        """Every model, under its name and each of its aliases."""
-        return ModelList(data=await cards(*settings.names()))
+    async def list_models(http: Request) -> ModelList:
+        """Every model that the key may use, under its name and each of its aliases."""
+        allowed = settings.models_of(tenant(http))
+        return ModelList(data=await cards(*(asked for asked, name in settings.names().items() if name in allowed)))
 
     @router.get("/models/{model:path}", responses={404: {"model": OpenAIError}})
     async def retrieve_model(model: str) -> ModelCard:

@@ -90,11 +90,12 @@ def routes(settings: Settings, bodies: Bodies, syntheses: Syntheses) -> APIRoute
         return Relay(chunked(file, {"content-type": form.media_type}), False, error_body)
 
     @router.get("/audio/voices")
-    async def list_voices() -> VoiceList:
+    async def list_voices(http: Request) -> VoiceList:
         """Each model's first is its default."""
         cards = []
+        allowed = settings.models_of(tenant(http))
         for name, model in settings.voice_models.items():
-            for voice in model.voices:
+            for voice in model.voices if name in allowed else ():
                 aliases = [alias for alias, meant in model.voice_names.items() if meant == voice and alias != voice]
                 cards.append(VoiceCard(id=voice, name=voice, model=name, aliases=aliases))
         return VoiceList(voices=cards)

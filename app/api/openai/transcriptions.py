@@ -138,6 +138,8 @@ async def _deltas(events: AsyncGenerator[Turn | Ending], body: TranscriptionRequ
             delta = f" {event.text}" if pieces else event.text
             segment = _diarized_segment(len(pieces), event) if event.speaker else None
             about = {"segment_id": segment["id"]} if segment else _included(body, event.words, first=not words)
+            if "segment" in body.timestamp_granularities:
+                about |= {"start": event.start, "end": event.final.end, **_speaker(event)}
             yield {"type": "transcript.text.delta", "delta": delta, **about}
             if segment:
                 yield segment
@@ -166,7 +168,7 @@ async def _whole(events: AsyncGenerator[Turn | Ending], body: TranscriptionReque
     if body.response_format in _PLAIN:
         yield Response(_plain_reply(turns, body.response_format), media_type=_PLAIN[body.response_format])
     else:
-        yield _json_reply(turns, ending.duration, body)
+        yield _json_reply(turns, ending, body)
 
 
 def _text(turns: list[Turn]) -> str:
@@ -183,8 +185,10 @@ def _plain_reply(turns: list[Turn], response_format: str) -> str:
     return f"{_text(turns)}\n" if turns else ""
 
 
-def _json_reply(turns: list[Turn], duration: float, body: TranscriptionRequest) -> dict[str, Any]:
-    reply: dict[str, Any] = {"text": _text(turns), "usage": {"type": "duration", "seconds": math.ceil(duration)}}
+def _json_reply(turns: list[Turn], ending: Ending, body: TranscriptionRequest) -> dict[str, Any]:
+    duration = ending.duration
+    usage = {"type": "duration", "seconds": math.ceil(duration * ending.speakers)}
+    reply: dict[str, Any] = {"text": _text(turns), "usage": usage}
     reply |= _included(body, (word for turn in turns for word in turn.words))
     if body.response_format == "diarized_json":
         segments = list(itertools.starmap(_diarized_segment, enumerate(turns)))

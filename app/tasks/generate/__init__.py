@@ -6,7 +6,8 @@ from parley.app.tasks.generate.metrics import TextMetrics
 from parley.app.tasks.generate.prefixes import prefixes_of
 from parley.app.tasks.generate.settings import TextModel
 from parley.app.tasks.task import Prefixes, Task
-from parley.engines.text.types import Options, Output, TextRequest
+from parley.app.tasks.usage import Unit
+from parley.engines.text.types import Options, Output, Progress, TextRequest
 from parley.engines.types import TextModelSpec
 
 
@@ -15,9 +16,10 @@ class Generate(Task):
     settings_type = TextModel
     spec_type = TextModelSpec
     request_type = TextRequest
-    event_types = (Output,)
+    event_types = (Progress, Output)
     journal_type = TextJournal
     metrics_type = TextMetrics
+    units = Unit.PROMPT_TOKENS, Unit.CACHED_TOKENS, Unit.GENERATED_TOKENS
     jobs_name = "requests"
     jobs_help = "Text requests, running or queued."
     default_limit = 256
@@ -37,6 +39,13 @@ class Generate(Task):
 
     def deadline_seconds(self, request: TextRequest) -> float | None:
         return request.options.deadline_seconds
+
+    def is_background(self, request: TextRequest) -> bool:
+        return request.options.background
+
+    def heeds_rates(self, request: TextRequest) -> bool:
+        """A conversation's replies too, or one that is kept open would have no limit."""
+        return not request.read_only
 
     def is_admitted(self, request: TextRequest) -> bool:
         return bool(request.conversation)

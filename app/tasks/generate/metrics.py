@@ -1,8 +1,8 @@
-"""The latencies and token counts of text requests."""
+"""The latencies of text requests, and how well their tokens are guessed."""
 
 import time
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Histogram
 
 from parley.app.backend import Event
 from parley.app.tasks.metrics import Observer, Registry, TaskMetrics
@@ -14,9 +14,6 @@ class TextMetrics(TaskMetrics):
         self.first_token = registry.seconds("time_to_first_token", "From a request's arrival to its first token.")
         self.between_tokens = registry.seconds("time_between_tokens", "From one token of a reply to its next, as made.")
         self.queue = registry.seconds("queue", "From a request's arrival at its engine to its first step.")
-        self.prompt_tokens = registry.counter("prompt_tokens", "Tokens in the prompts of completed requests.")
-        self.cached_tokens = registry.counter("cached_tokens", "Prompt tokens that were hits in the prefix cache.")
-        self.generated_tokens = registry.counter("generated_tokens", "Tokens generated.")
         self.guessed_tokens = registry.counter("guessed_tokens", "Tokens that the built-in engine's speculation tried.")
         self.accepted_guesses = registry.counter("accepted_guesses", "Guessed tokens that were right.")
 
@@ -29,21 +26,18 @@ class _RequestObserver:
         self._metrics = metrics
         self._model = model
         self._arrival = time.monotonic()
-        self._series: tuple[Histogram, Counter] | None = None  # looked up once, since every token needs them
+        self._between_tokens: Histogram | None = None  # looked up once, since every token needs it
         self._made_ns: dict[int, int] = {}  # when each choice's last token was made
 
     def observe(self, event: Event) -> None:
         if not isinstance(event, Output) or event.prompt:
             return
-        if not self._series:
-            metrics = self._metrics
-            metrics.first_token.labels(self._model).observe(self._time_to_first_token(event))
-            self._series = metrics.between_tokens.labels(self._model), metrics.generated_tokens.labels(self._model)
-        between_tokens, generated_tokens = self._series
+        if not self._between_tokens:
+            self._metrics.first_token.labels(self._model).observe(self._time_to_first_token(event))
+            self._between_tokens = self._metrics.between_tokens.labels(self._model)
         for delta in event.deltas:
             if delta.tokens:
-                self._time_tokens(between_tokens, delta, event.made_ns)
-        generated_tokens.inc(sum(len(delta.tokens) for delta in event.deltas))
+                self._time_tokens(self._between_tokens, delta, event.made_ns)
         if event.usage:
             self._count_usage(event.usage)
 
@@ -61,7 +55,5 @@ class _RequestObserver:
     def _count_usage(self, usage: Usage) -> None:
         queued_ns = max(0, usage.first_scheduled_ns - usage.arrival_ns)
         self._metrics.queue.labels(self._model).observe(queued_ns / 1e9)
-        self._metrics.prompt_tokens.labels(self._model).inc(usage.prompt_tokens)
-        self._metrics.cached_tokens.labels(self._model).inc(min(usage.cached_tokens, usage.prompt_tokens))
         self._metrics.guessed_tokens.labels(self._model).inc(usage.guessed_tokens)
         self._metrics.accepted_guesses.labels(self._model).inc(usage.accepted_guesses)

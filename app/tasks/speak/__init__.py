@@ -7,6 +7,7 @@ from parley.app.tasks.speak.journal import VoiceJournal
 from parley.app.tasks.speak.metrics import VoiceMetrics
 from parley.app.tasks.speak.settings import VoiceModel
 from parley.app.tasks.task import Task
+from parley.app.tasks.usage import Unit
 from parley.engines.voice.types import (
     Done,
     End,
@@ -29,6 +30,7 @@ class Speak(Task):
     event_types = get_args(VoiceEvent)
     journal_type = VoiceJournal
     metrics_type = VoiceMetrics
+    units = Unit.SPOKEN_SECONDS, Unit.SPOKEN_CHARACTERS
     jobs_name = "syntheses"
     jobs_help = "Texts being spoken, and open sockets for that."
     default_limit = 512

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import replace
 
 from parley.app.backend import Event
+from parley.app.tasks.usage import Amounts, Unit
 from parley.engines.types import Failure
 from parley.engines.voice.types import (
     Clear,
@@ -33,6 +34,7 @@ class VoiceJournal:
         self._sent = request.resume.offset  # where the text so far ends
         self._checked = 0  # and the last text that was reported as unreadable
         self._unconfirmed_clears: deque[int] = deque()  # how much each has dropped
+        self._used: Amounts = {Unit.SPOKEN_SECONDS: 0, Unit.SPOKEN_CHARACTERS: 0}
 
     @property
     def unspoken(self) -> int:
@@ -60,6 +62,9 @@ class VoiceJournal:
             self._position = Position(self._sent)
 
     def heard(self, event: Event) -> Event | None:
+        if isinstance(event, Piece):
+            self._used[Unit.SPOKEN_SECONDS] += event.seconds
+            self._used[Unit.SPOKEN_CHARACTERS] += event.end - event.start
         if isinstance(event, Cleared):
             self._unconfirmed_clears.popleft()
             return None
@@ -75,6 +80,9 @@ class VoiceJournal:
                 return None
             self._checked = event.end
         return event
+
+    def used(self, ended: bool) -> Amounts:
+        return self._used
 
     def restart(self) -> tuple[VoiceRequest, list[VoiceInput], list[Event]]:
         self._unconfirmed_clears.clear()

@@ -1,4 +1,4 @@
-"""How much is spoken, and how long listeners wait."""
+"""How long listeners wait."""
 
 from parley.app.backend import Event
 from parley.app.tasks.metrics import Observer, Registry, TaskMetrics
@@ -11,8 +11,6 @@ class VoiceMetrics(TaskMetrics):
             "time_to_first_audio", "From a first clause's arrival at its engine to its sound."
         )
         self._gaps = registry.counter("voice_gap_seconds", "Silence that listeners had while their text was waiting.")
-        self._seconds = registry.counter("spoken_seconds", "Audio synthesised.")
-        self._characters = registry.counter("spoken_characters", "Text synthesised.")
 
     def declare(self, model: str) -> None:
         self._gaps.labels(model)
@@ -25,10 +23,8 @@ class VoiceMetrics(TaskMetrics):
             if not isinstance(event, Piece):
                 has_begun = has_begun and isinstance(event, Unreadable)
                 return
-            self._characters.labels(model).inc(event.end - event.start)
             if not event.audio:
                 return
-            self._seconds.labels(model).inc(event.seconds)
             if has_begun:
                 self._gaps.labels(model).inc(event.waited)
             else:

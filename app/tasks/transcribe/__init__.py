@@ -9,6 +9,7 @@ from parley.app.tasks.task import Task
 from parley.app.tasks.transcribe.journal import SpeechJournal
 from parley.app.tasks.transcribe.metrics import SpeechMetrics
 from parley.app.tasks.transcribe.settings import SpeechModel
+from parley.app.tasks.usage import Unit
 from parley.engines.speech.types import (
     Audio,
     CaughtUp,
@@ -35,6 +36,7 @@ class Transcribe(Task):
     event_types = get_args(SpeechEvent)
     journal_type = SpeechJournal
     metrics_type = SpeechMetrics
+    units = (Unit.HEARD_SECONDS,)
     jobs_name = "sequences"
     jobs_help = "Live speech sequences."
     default_limit = 2560

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from parley.app.backend import Event
 from parley.app.tasks.transcribe.buffer import AudioBuffer
-from parley.engines.speech.types import Audio, CaughtUp, Credit, Final, Saved, SpeechInput, SpeechRequest, Started
+from parley.app.tasks.usage import Amounts, Unit
+from parley.engines.speech.types import Audio, CaughtUp, Credit, Done, Final, Saved, SpeechInput, SpeechRequest, Started
 
 
 class SpeechJournal:
@@ -14,6 +15,8 @@ class SpeechJournal:
         self._request = request
         self._buffer: AudioBuffer | None = None
         self._live = True
+        self._is_done = False
+        self._first_byte = 0
         self._last_speech_start = -1.0
         # Offsets, as `AudioBuffer.sent_cost` counts them.
         self._worker_credited = 0  # how far the present worker has given credit
@@ -23,6 +26,7 @@ class SpeechJournal:
         """The audio's format is decided. Until now, a worker only keeps a place for the sequence."""
         self._request = request
         self._buffer = buffer
+        self._first_byte = buffer.start
         self._worker_credited = buffer.start_cost
         self._credited = buffer.start_cost
 
@@ -46,7 +50,17 @@ class SpeechJournal:
             self._last_speech_start = event.start
         elif isinstance(event, Final | Saved):
             self._move_checkpoint(event)
+        elif isinstance(event, Done):
+            self._is_done = True
         return event
+
+    def used(self, ended: bool) -> Amounts:
+        """A live caller is heard as the audio comes. Faster audio queues, and counts up to the checkpoint."""
+        if self._buffer is None:
+            return {}
+        keeps_pace = self._live and not self._request.recording
+        heard_until = self._buffer.sent if keeps_pace or self._is_done else self._buffer.start
+        return {Unit.HEARD_SECONDS: (heard_until - self._first_byte) / self._request.bytes_per_second}
 
     def restart(self) -> tuple[SpeechRequest | None, list[SpeechInput], list[Event]]:
         buffer = self._buffer

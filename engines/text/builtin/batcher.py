@@ -180,6 +180,7 @@ class Batcher:
         remaining = iter(answers)
         for chunk in chunks:
             self.scheduler.commit(chunk)
+            job.output.read_prompt(chunk.end, chunk.group.reused_blocks * BLOCK_TOKENS)
             for answer in itertools.islice(remaining, chunk.logits):
                 if self._slice_rows == sampling.SLICE_ROWS:  # decoding and guides take time too
                     yield None
@@ -211,8 +212,8 @@ class Batcher:
         if not job.searches:
             self._events.append((job.name, job.output.ending()))
             del self._jobs[job.name]
-        elif event := job.output.progress():
-            self._events.append((job.name, event))
+        else:
+            self._events += [(job.name, event) for event in job.output.events()]
 
     def _read_inbox(self) -> None:
         while self.inbox:

@@ -22,7 +22,7 @@ from parley.engines.text.on_vllm import parameters
 from parley.engines.text.on_vllm.arguments import MAX_LOGPROBS
 from parley.engines.text.on_vllm.course import Course
 from parley.engines.text.plan import Plan
-from parley.engines.text.types import Logprob, Output
+from parley.engines.text.types import Logprob, Output, Progress
 from parley.engines.types import Code, ParleyError
 
 # A beam that takes its parent's likeliest token reads on from its parent's run, at the cost of one decoded token. A
@@ -41,7 +41,7 @@ Steps = AsyncGenerator[Step]
 
 class Run:
     def __init__(
-        self, plan: Plan, adapter: LoRARequest | None, config: VllmConfig, send: Callable[[Output], None]
+        self, plan: Plan, adapter: LoRARequest | None, config: VllmConfig, send: Callable[[Progress | Output], None]
     ) -> None:
         self._plan = plan
         self._adapter = adapter
@@ -118,9 +118,11 @@ class Run:
         else:
             reply.finish("length")
         self._output.produced(choice.deltas())
-        if all(each.finished for each in self._choices):
-            return  # the last deltas go out with the ending
-        if event := self._output.progress():
+        if not all(each.finished for each in self._choices):  # the last deltas go out with the ending
+            self._send_events()
+
+    def _send_events(self) -> None:
+        for event in self._output.events():
             self._send(event)
 
     def _describe(self, token: int, logprobs: dict[int, Any] | None) -> Logprob:
@@ -138,6 +140,8 @@ class Run:
                 likeliest = await together(self._offer_candidates(llm, search, runs, beam) for beam in range(len(runs)))
                 steps = search.advance()
                 self._output.produced(search.deltas())
+                if not search.finished:
+                    self._send_events()
                 parents = runs
                 runs = [parents[beam] if token == likeliest[beam] else None for beam, token in steps]
                 await _close(run for run in parents if run not in runs)
@@ -191,6 +195,7 @@ class Run:
     def _note_start(self, output: RequestOutput) -> None:
         usage = self._output.usage
         usage.cached_tokens = min(output.num_cached_tokens or 0, usage.prompt_tokens)
+        self._output.read_prompt(usage.prompt_tokens, usage.cached_tokens)
         seconds_ago = time.monotonic() - output.metrics.scheduled_ts  # the core's clock is this machine's too
         usage.first_scheduled_ns = time.time_ns() - int(seconds_ago * 1e9)
 

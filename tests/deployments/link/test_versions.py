@@ -37,7 +37,7 @@ def test_what_travels_changes_only_with_its_version():
     """If this fails, raise the version and record the new pair."""
     tasks = ("", "generate", "transcribe", "speak")
     messages = [kind for kind, name in TYPE_NAMES.items() if name.rpartition(".")[0] in tasks]
-    assert (LINK_VERSION, digest(*messages)) == (5, 392468975)
+    assert (LINK_VERSION, digest(*messages)) == (6, 991825381)
 
 
 @pytest.mark.parametrize("version", [None, LINK_VERSION + 1], ids=["the first release", "a later one"])

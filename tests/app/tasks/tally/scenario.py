@@ -39,7 +39,7 @@ async def open_job(server):
 def check_settings_and_placement():
     settings = Settings.read({"models": {"sum": MODEL}})
     assert settings.limits.tallies == 16
-    assert place(settings, [{"CPU": 4, "GPU": 1}]) == {"default": Placement(gpus=1, threads=4)}
+    assert place(settings, [{"CPU": 4, "GPU": 1}]) == {"default": Placement(gpus=1, threads=4, cpus=0, surge=False)}
     with pytest.raises(SetupError, match=r"^models\.sum: unknown key 'factr'\. Did you mean 'factor'"):
         Settings.read({"models": {"sum": MODEL | {"factr": 1}}})
 

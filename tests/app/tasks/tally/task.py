@@ -33,6 +33,9 @@ class TallyJournal:
             self._request = replace(self._request, total=event.total)
         return event
 
+    def used(self, ended):
+        return {}
+
     def restart(self):
         return self._request, list(self._unanswered), []
 

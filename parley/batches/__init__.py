@@ -1,0 +1,1 @@
+"""The files of `parley batch`, in OpenAI's batch format."""
