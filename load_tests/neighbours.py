@@ -116,7 +116,7 @@ def _peak_memory(server: Served, done: threading.Event) -> float:
     return peak / 2**20
 
 
-def _slowest_final(url: str) -> float:
+def slowest_final(url: str) -> float:
     frames = cut(speech().tobytes() + bytes(2 * RATE), round(2 * RATE * FRAME_SECONDS))
     heard = asyncio.run(stream(url, [*frames, END], every=FRAME_SECONDS))
     assert heard.text
@@ -136,7 +136,7 @@ def beside(server: Served, load: Load) -> tuple[Worst, Counter[str]]:
         text = pool.submit(_slowest, generate, 1, done)
         peak = pool.submit(_peak_memory, server, done)
         try:
-            final = _slowest_final(server.url)
+            final = slowest_final(server.url)
         finally:
             done.set()
         return Worst(final, ready.result(), text.result(), peak.result()), outcomes.result()

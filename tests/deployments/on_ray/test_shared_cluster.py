@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
 from load_tests.cluster import eventually, served, small_config
@@ -15,13 +16,13 @@ from tests.app.conftest import CHAT_TEMPLATE, TINY_CONTEXT
 from tests.app.jobs.test_failover import LETTERS
 from tests.deployments.on_ray.test_serve_run import NEIGHBOUR
 from tests.support import tiny
+from tests.support.audio import packed
 from tests.support.models import CLIPS, ROOT
 from tests.support.voices import TINY, save_tiny_voice
 
 pytestmark = pytest.mark.own_cluster
 
 TEAM = Path(__file__).with_name("team.py")
-TRAIN = CLIPS["train"].path
 
 
 @pytest.fixture(scope="module")
@@ -54,29 +55,22 @@ def test_ray_data_transcribes_a_folder_into_parquet_and_answers_prompts(server):
 
 
 async def test_a_composed_deployment_answers_as_http_does_even_when_a_worker_is_killed(server):
+    recording = packed(np.tile(CLIPS["train"].samples, 30), "wav", "pcm_s16le")
     with Client(server.url) as client:
-        question = client.transcribe(TRAIN).text
+        question = client.transcribe(recording).text
         messages = [{"role": "system", "content": "Answer in one sentence. "}, {"role": "user", "content": question}]
         expected = client.speak(client.generate(messages, max_tokens=48, temperature=0).text)
     assert len(expected) > 10_000
-    killed = asyncio.Event()
 
-    async def ask_until_after_the_kill(http):
-        for _ in range(2):
-            while True:
-                assert (await http.post("/helpdesk", content=TRAIN.read_bytes())).content == expected
-                if killed.is_set():
-                    break
+    def kill_a_busy_worker():
+        victim = server.processes(WORKER)[0]
+        eventually(lambda: all(worker["sequences"] >= 3 for worker in server.status()["workers"]))
+        victim.kill()
 
     async with httpx.AsyncClient(base_url=server.url.removesuffix("/parley"), timeout=120, trust_env=False) as http:
         assert (await http.get("/neighbour")).status_code == 200
-        asking = asyncio.gather(*(ask_until_after_the_kill(http) for _ in range(16)))
-        victim = server.processes(WORKER)[0]
-        await asyncio.sleep(1)
-        victim.suspend()  # so that work is sure to be on it
-        await asyncio.sleep(0.5)
-        victim.kill()
-        killed.set()
-        await asking
+        asking = (http.post("/helpdesk", content=recording) for _ in range(12))
+        _, *answers = await asyncio.gather(asyncio.to_thread(kill_a_busy_worker), *asking)
         lines = (await http.get("/parley/metrics")).text.splitlines()
+    assert all(answer.content == expected for answer in answers)
     assert sum(float(line.split()[-1]) for line in lines if line.startswith("parley_failovers_total")) > 0
