@@ -41,26 +41,33 @@ def _rate(key: ApiKey, unit: Unit) -> Rate | None:
 
 
 class Bill:
-    """What one request has used. If it takes several jobs, one after another, the later ones add only their tokens."""
+    """What one request has used. If it takes several jobs, the later ones add only the tokens that they generate."""
 
     def __init__(self, account: Account | None = None) -> None:
         """Without an account, it is the server's own work."""
         self.account = account
         self.total: Amounts = collections.defaultdict(int)
         self.jobs = 0  # that have been admitted
-        self._charged: Amounts = {}  # for the latest of them
+        self.of_latest_job: Amounts = {}
+
+    def further(self) -> "Bill":
+        """For a later job, which may run while this bill's does. They share their `total`."""
+        bill = Bill(self.account)
+        bill.total = self.total
+        bill.jobs = self.jobs
+        return bill
 
     def add_job(self) -> None:
         self.jobs += 1
-        self._charged = {}
+        self.of_latest_job = {}
         self.update({Unit.REQUESTS: 1})
 
     def update(self, used: Amounts) -> None:
         """With all that the latest job has used so far. Only what is new is charged."""
         for unit, amount in used.items():
-            fresh = amount - self._charged.get(unit, 0)
+            fresh = amount - self.of_latest_job.get(unit, 0)
             if fresh > 0 and (self.jobs == 1 or unit is Unit.GENERATED_TOKENS):
-                self._charged[unit] = amount
+                self.of_latest_job[unit] = amount
                 self.total[unit] += fresh
                 if self.account:
                     self.account.charge(unit, fresh)

@@ -189,7 +189,8 @@ class ChatCompletion:
 
     async def _second_pass(self, request: TextRequest) -> AsyncGenerator[Output]:
         """It waits for room instead of being refused, and shares the first pass's deadline."""
-        async with aclosing(Window(self._jobs, self._began, self._bill).outputs([request])) as outputs:
+        window = Window(self._jobs, self._began, self._bill.further())
+        async with aclosing(window.outputs([request])) as outputs:
             async for _, output in outputs:
                 yield output
 

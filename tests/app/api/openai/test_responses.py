@@ -40,8 +40,8 @@ def test_reasoning_a_message_and_calls_stream_as_items_and_come_back_as_one_mess
 def test_a_failure_in_mid_stream_is_the_last_event(client, says, monkeypatch):  # noqa: F811
     generate = chat.generate
 
-    async def failing(jobs, request):
-        async for output in generate(jobs, request):
+    async def failing(jobs, request, bill):
+        async for output in generate(jobs, request, bill):
             if output.usage:
                 raise ParleyError(Code.UNAVAILABLE, "Gone.")
             yield output

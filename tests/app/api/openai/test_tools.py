@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from parley.app.api.openai.chat import ChatCompletion
 from parley.app.api.openai.schemas import surely_fits
+from parley.engines.text.choice import Choice
 from parley.engines.text.grammar import Grammar
 from parley.engines.text.types import Guide
 from tests.app.api.openai.test_completions import QUESTION, TOOLS, chat, chat_both_ways, client  # noqa: F401
@@ -36,16 +37,17 @@ def calls(choice):
 
 @pytest.fixture
 def says(server, monkeypatch):
-    """The model calls no tools, so an unguided reply is made to be this text. Returns the requests that it gets."""
+    """The model calls no tools, so an unguided reply is made one of these texts. Returns the requests that it gets."""
     planner, requests = server.host.engines["llm"].planner, []
     plan = planner.plan
 
-    def says(text):
+    def says(*texts):
         def scripted(request):
             requests.append(request)
             if request.options.guide:
                 return plan(request)
-            grammar = Grammar.compile(Guide("grammar", f"start: {json.dumps(text)}"), planner.vocabulary)
+            rule = f"start: {' | '.join(map(json.dumps, texts))}"
+            grammar = Grammar.compile(Guide("grammar", rule), planner.vocabulary)
             return dataclasses.replace(plan(request), grammar=grammar)
 
         monkeypatch.setattr(planner, "plan", scripted)
@@ -85,6 +87,17 @@ def test_a_broken_call_is_stopped_early_and_written_again(client, says):  # noqa
     assert reply.usage.prompt_tokens > 100 and 50 < reply.usage.completion_tokens < 1000
     several = chat(client, tools=[CLOCK], parallel_tool_calls=False, max_tokens=100, n=2)
     assert list(map(calls, several.choices)) == [[("clock", {})]] * 2
+
+
+def test_a_call_that_is_written_again_while_other_choices_run_counts_each_token_once(client, says, monkeypatch):  # noqa: F811
+    steps = []
+    advance = Choice.advance
+    monkeypatch.setattr(Choice, "advance", lambda choice: steps.append(1) or advance(choice))
+    requests = says(call("weather", town="Oslo"), "I am not sure. " * 20)
+    options = {"n": 6, "temperature": 2, "seed": 1, "max_tokens": 400, "parallel_tool_calls": False}
+    *_, last = chat(client, tools=[WEATHER], stream=True, stream_options={"include_usage": True}, **options)
+    assert 1 < len(requests) < 7  # so some choices were calls, and some were not
+    assert last.usage.completion_tokens == len(steps)
 
 
 def test_a_call_stands_if_its_lenient_schema_is_wrong(client, says):  # noqa: F811
