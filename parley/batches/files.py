@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, Self
 
-from parley.batches.lines import ID_PREFIX, Line, read_lines
+from parley.batches.lines import ID_PREFIX, Line, may_succeed_later, read_lines
 
 _LINE_START = json.dumps({"id": ID_PREFIX}).removesuffix('"}').encode()
 
@@ -103,10 +103,10 @@ class Batch:
         )
 
     def _index_output(self) -> bool:
-        """Returns whether it has errors for lines that have been mended or removed since."""
+        """Returns whether it has stale errors: of lines that are to be sent again, or were mended or removed."""
         has_stale_errors = False
         for answer, _ in self._answers():
-            if self._index.execute("UPDATE lines SET done = 1 WHERE id = ? AND NOT done", (answer["id"],)).rowcount:
+            if not may_succeed_later(answer) and self._mark_done(answer["id"]):
                 self._count(answer)
             elif answer["error"]:
                 has_stale_errors = True
@@ -116,6 +116,10 @@ class Batch:
                     "delete that result, or give another file for the results."
                 )
         return has_stale_errors
+
+    def _mark_done(self, id: str) -> bool:
+        """False if no line is waiting for that answer."""
+        return bool(self._index.execute("UPDATE lines SET done = 1 WHERE id = ? AND NOT done", (id,)).rowcount)
 
     def _answers(self) -> Iterator[tuple[dict[str, Any], bytes]]:
         """A last line that a crash has torn is cut off."""
@@ -141,7 +145,8 @@ class Batch:
         copy = self._locked(path)
         copy.truncate(0)
         for answer, data in self._answers():
-            if self._index.execute("SELECT 1 FROM lines WHERE id = ?", (answer["id"],)).fetchone():
+            has_line = self._index.execute("SELECT 1 FROM lines WHERE id = ?", (answer["id"],)).fetchone()
+            if has_line and not may_succeed_later(answer):
                 copy.write(data)
         copy.flush()
         os.fsync(copy.fileno())

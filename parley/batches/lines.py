@@ -11,6 +11,7 @@ ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MAX_LINE_BYTES = 64 << 20
 MAX_ID_CHARACTERS = 1024
 ID_PREFIX = "batch_req_"
+_STATUSES_TO_RETRY = 403, 404, 500, 504
 _KEYS = "custom_id", "method", "url", "body"
 
 
@@ -37,6 +38,12 @@ class Line(NamedTuple):
 
     def _answer(self, response: dict[str, Any] | None, error: dict[str, Any] | None) -> dict[str, Any]:
         return {"id": self.id, "custom_id": self.custom_id, "response": response, "error": error}
+
+
+def may_succeed_later(answer: dict[str, Any]) -> bool:
+    """Whether it is an error that another key, or a mended server, would not give."""
+    status = (answer["response"] or {}).get("status_code")
+    return bool(answer["error"]) and status in _STATUSES_TO_RETRY
 
 
 def read_lines(file: IO[bytes]) -> Iterator[Line]:

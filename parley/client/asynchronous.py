@@ -68,7 +68,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._connection.close()
+        await self._connection.aclose()
 
     async def generate(
         self, prompt: Prompt, *, max_tokens: int | None = 128, model: str | None = None, **options: Any
@@ -105,7 +105,7 @@ class AsyncClient:
         """A whole recording in any common format."""
         model = model or await self.model("transcribe")
         form = {"model": model, "response_format": "verbose_json", "timestamp_granularities": "word"} | options
-        async with audio_files.rewindable(audio) as file:
+        async with audio_files.rewindable_in_thread(audio) as file:
             reply = await self._connection.json(
                 "POST", TRANSCRIPTIONS, model, data=form, files={"file": ("audio", file)}
             )
@@ -126,7 +126,7 @@ class AsyncClient:
             "stream": True,
         } | options
         async with (
-            audio_files.rewindable(audio) as file,
+            audio_files.rewindable_in_thread(audio) as file,
             self._connection.request(
                 "POST", TRANSCRIPTIONS, model, data=form, files={"file": ("audio", file)}
             ) as reply,

@@ -6,8 +6,9 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -16,22 +17,30 @@ from parley.client.types import Recording
 _HEADER_BYTES = 44
 
 
-@asynccontextmanager
-async def rewindable(audio: Recording) -> AsyncIterator[IO[bytes]]:
+@contextmanager
+def rewindable(audio: Recording) -> Iterator[IO[bytes]]:
     """A request that is sent again reads its file again, so a pipe is copied first."""
     if isinstance(audio, bytes):
         yield io.BytesIO(audio)
     elif isinstance(audio, str | os.PathLike):
-        with await asyncio.to_thread(Path(audio).open, "rb") as file:
-            async with rewindable(file) as opened:
-                yield opened
+        with Path(audio).open("rb") as file, rewindable(file) as opened:
+            yield opened
     elif audio.seekable():
         yield audio
     else:
         with tempfile.TemporaryFile() as copy:
-            await asyncio.to_thread(lambda: shutil.copyfileobj(audio, copy))
+            shutil.copyfileobj(audio, copy)
             copy.flush()
             yield copy
+
+
+@asynccontextmanager
+async def rewindable_in_thread(audio: Recording) -> AsyncIterator[IO[bytes]]:
+    """The same, without blocking the event loop on a path or a pipe."""
+    may_block = isinstance(audio, str | os.PathLike) or not (isinstance(audio, bytes) or audio.seekable())
+    with ExitStack() as stack:
+        enter = partial(stack.enter_context, rewindable(audio))
+        yield await asyncio.to_thread(enter) if may_block else enter()
 
 
 def with_length(wav: bytes) -> bytes:

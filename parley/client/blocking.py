@@ -5,7 +5,8 @@ from contextlib import closing
 from typing import Any, Self
 
 from parley.client.asynchronous import AsyncClient
-from parley.client.portal import iterate, run
+from parley.client.audio_files import rewindable
+from parley.client.portal import clean_up, iterate, run
 from parley.client.types import (
     AudioFormat,
     Done,
@@ -43,7 +44,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        run(self._client.close())
+        clean_up(self._client.close())
 
     def generate(
         self, prompt: Prompt, *, max_tokens: int | None = 128, model: str | None = None, **options: Any
@@ -68,13 +69,15 @@ class Client:
 
     def transcribe(self, audio: Recording, *, model: str | None = None, **options: Any) -> Transcript:
         """A whole recording in any common format."""
-        return run(self._client.transcribe(audio, model=model, **options))
+        with rewindable(audio) as file:  # on this thread, where Ctrl-C can interrupt a pipe's read
+            return run(self._client.transcribe(file, model=model, **options))
 
     def transcribe_stream(
         self, audio: Recording, *, model: str | None = None, **options: Any
     ) -> Generator[Segment, None, None]:
         """The `segments` of `transcribe(...)` as they come. Closing it cancels."""
-        return iterate(self._client.transcribe_stream(audio, model=model, **options))
+        with rewindable(audio) as file:
+            yield from iterate(self._client.transcribe_stream(file, model=model, **options))
 
     def live(
         self,

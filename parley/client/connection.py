@@ -1,12 +1,13 @@
-"""A client's HTTP: its pool of connections, its errors, and its wait for room."""
+"""A client's HTTP: its pools of connections, its errors, and its wait for room."""
 
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import cached_property, partial
+from ssl import SSLContext
+from typing import Any
 
 import httpx
 
@@ -15,14 +16,30 @@ from parley.client.address import Address
 from parley.client.errors import ClientError
 from parley.client.waiting import WaitingLine
 
+CALLS_PER_POOL = 32  # httpx goes through all of a pool's connections for each request
 
-class _Pool(NamedTuple):
-    http: httpx.AsyncClient
-    lines: dict[str, WaitingLine]  # by model
+
+class _Session:
+    """What a `Connection` has on one event loop."""
+
+    def __init__(self, new_pool: Callable[[], httpx.AsyncClient], max_wait: float) -> None:
+        self._new_pool = new_pool
+        self.calls = {new_pool(): 0}  # how many each pool has now
+        self.lines: dict[str, WaitingLine] = defaultdict(partial(WaitingLine, max_wait))  # by model
+
+    @contextmanager
+    def pool(self) -> Iterator[httpx.AsyncClient]:
+        """One that has room for another call."""
+        pool = next((pool for pool, calls in self.calls.items() if calls < CALLS_PER_POOL), None) or self._new_pool()
+        self.calls[pool] = self.calls.get(pool, 0) + 1
+        try:
+            yield pool
+        finally:
+            self.calls[pool] -= 1
 
 
 class Connection:
-    """It has a pool for each event loop that uses it, so it outlives an `asyncio.run` and a fork."""
+    """It has a session for each event loop that uses it, so it outlives an `asyncio.run` and a fork."""
 
     def __init__(
         self,
@@ -35,15 +52,18 @@ class Connection:
         self._timeout = timeout
         self._max_wait = max_wait
         self._transport = transport
-        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
-        self._unused: _Pool | None = self._new_pool()  # now, so that a bad proxy is reported at once
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
+        self._unused: _Session | None = _Session(
+            self._new_pool, max_wait
+        )  # now, so that a bad proxy is reported at once
 
     def __reduce__(self) -> tuple[Callable[..., "Connection"], tuple[Any, ...]]:
         return Connection, (self.address, self._timeout, self._max_wait)
 
-    async def close(self) -> None:
-        if pool := self._pools.pop(asyncio.get_running_loop(), None):
-            await pool.http.aclose()
+    async def aclose(self) -> None:
+        if session := self._sessions.pop(asyncio.get_running_loop(), None):
+            for pool in list(session.calls):
+                await pool.aclose()
 
     async def json(self, method: str, path: str, model: str = "", **request: Any) -> Any:
         async with self.request(method, path, model, **request) as response:
@@ -53,9 +73,9 @@ class Connection:
     async def request(self, method: str, path: str, model: str = "", **request: Any) -> AsyncIterator[httpx.Response]:
         """A successful response, whose body is still to be read."""
         url = self.address.url
-        http, lines = self._pool()
+        session = self._session()
 
-        async def attempt() -> httpx.Response:
+        async def attempt(http: httpx.AsyncClient) -> httpx.Response:
             response = await http.send(http.build_request(method, url + path, **request), stream=True)
             if response.is_success:
                 return response
@@ -64,8 +84,9 @@ class Connection:
             raise errors.refusal(url, response.status_code, body, response.headers.get("retry-after", ""))
 
         try:
-            async with lines[model].admitted(attempt) as response, aclosing(response):
-                yield response
+            with session.pool() as pool:
+                async with session.lines[model].admitted(partial(attempt, pool)) as response, aclosing(response):
+                    yield response
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.InvalidURL) as error:
             raise errors.unreachable(url, error) from error
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -75,23 +96,28 @@ class Connection:
         except httpx.RequestError as error:
             raise ClientError("unavailable", f"The connection to {url} was lost ({error!r}): try again.") from error
 
-    def _pool(self) -> _Pool:
+    def _session(self) -> _Session:
         loop = asyncio.get_running_loop()
-        if loop not in self._pools:
-            self._pools = {other: pool for other, pool in self._pools.items() if not other.is_closed()}
-            self._pools[loop] = self._unused or self._new_pool()
+        if loop not in self._sessions:
+            self._sessions = {other: session for other, session in self._sessions.items() if not other.is_closed()}
+            self._sessions[loop] = self._unused or _Session(self._new_pool, self._max_wait)
             self._unused = None
-        return self._pools[loop]
+        return self._sessions[loop]
 
-    def _new_pool(self) -> _Pool:
+    @cached_property
+    def _certificates(self) -> SSLContext:
+        """They are slow to load, so the pools share them."""
+        return httpx.create_ssl_context(trust_env=not self.address.local)
+
+    def _new_pool(self) -> httpx.AsyncClient:
         try:
-            http = httpx.AsyncClient(
+            return httpx.AsyncClient(
                 headers=self.address.headers,
                 timeout=httpx.Timeout(self._timeout, connect=10),
                 limits=httpx.Limits(max_connections=None),
                 trust_env=not self.address.local,
                 transport=self._transport,
+                verify=True if self._transport else self._certificates,
             )
         except (ImportError, ValueError) as error:
             raise ClientError("unreachable", f"The proxy that the environment names cannot be used: {error}") from None
-        return _Pool(http, defaultdict(partial(WaitingLine, self._max_wait)))

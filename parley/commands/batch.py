@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,6 @@ from parley.terminal import json_line, note, write
 
 JOBS_FOR_A_CPU_WORKER = 32
 JOBS_FOR_A_GPU_WORKER = 192  # all that the default `limits.requests` lets a batch have
-JOBS_PER_POOL = 32  # httpx goes through all of a pool's connections for each request
 RESTART_PAUSES = 1, 2, 4, 8, 15, 30, 30, 30  # in seconds, while the server does not answer
 _PASSING_CODES = "unreachable", "unavailable"
 
@@ -59,20 +58,12 @@ async def _run(files: Batch, address: Address, jobs: int | None) -> None:
             files.write(await _answer(connection, line))
             bar.update()
 
-    async with AsyncExitStack() as held:
-
-        def connect() -> Connection:
-            connection = Connection(address, timeout=None, max_wait=math.inf)
-            held.push_async_callback(connection.close)
-            return connection
-
-        status = await connect().json("GET", "/v2/status")
-        jobs = jobs or _jobs_to_fill(status)
-        pools = [connect() for _ in range(math.ceil(jobs / JOBS_PER_POOL))]
+    async with aclosing(Connection(address, timeout=None, max_wait=math.inf)) as connection:
+        status = await connection.json("GET", "/v2/status")
         done = files.succeeded + files.failed
-        bar = held.enter_context(tqdm(total=files.total, initial=done, unit="line", disable=not sys.stderr.isatty()))
-        lines = files.missing()
-        await together(work(pools[number // JOBS_PER_POOL], lines, bar) for number in range(jobs))
+        with tqdm(total=files.total, initial=done, unit="line", disable=not sys.stderr.isatty()) as bar:
+            lines = files.missing()
+            await together(work(connection, lines, bar) for _ in range(jobs or _jobs_to_fill(status)))
 
 
 def _jobs_to_fill(status: Status) -> int:

@@ -75,8 +75,8 @@ def test_each_bad_line_gets_an_error_with_its_number_and_is_done_once_mended(par
     for number, (_, cause) in enumerate(faults, 4):
         assert errors[number].startswith(f"Line {number}: ") and cause in errors[number]
 
-    first = target.read_bytes()
-    assert parley("batch", source, target).status == 1 and target.read_bytes() == first
+    first = Counter(target.read_bytes().splitlines())
+    assert parley("batch", source, target).status == 1 and Counter(target.read_bytes().splitlines()) == first
     kept = [each for each in results(target) if not each["error"]]
     save(source, [request(6), *lines])
     assert parley("batch", source, target).status == 0
@@ -133,3 +133,15 @@ def test_a_fault_of_the_server_is_not_written_as_a_lines_own(parley, server, tmp
     with server.ingress(api_keys=["secret"]) as url:
         result = parley("batch", source, target, "--url", url)
     assert result.status == 1 and "1 are missing" in result.err and "API keys" in result.err and not results(target)
+
+
+def test_a_rerun_sends_again_what_the_key_was_refused_and_not_what_is_wrong_in_itself(parley, server, tmp_path):
+    source, target = save(tmp_path / "in", [request(0), request(1, max_tokens=-1)]), tmp_path / "out"
+    with server.ingress(api_keys=[{"key": "a", "models": ["asr"]}, "b"]) as url:
+        assert "may not use" in parley("batch", source, target, "--url", url, "--api-key", "a", "--jobs", 1).err
+        summary = json.loads(parley("batch", source, target, "--url", url, "--api-key", "b", "--json").out)
+    assert summary == {"succeeded": 1, "failed": 1, "missing": 0, "earlier": 1}
+    assert [(each["custom_id"], each["response"]["status_code"]) for each in results(target)] == [
+        ("r1", 400),
+        ("r0", 200),
+    ]

@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import os
 import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ import pytest
 
 from parley import AsyncClient, Client, ClientError, Reply, Usage
 from parley.client import waiting
+from parley.client.connection import CALLS_PER_POOL
 from tests.app.conftest import ENDLESS_TOKENS
 from tests.command.support import TWO_SEGMENTS
 from tests.support.local import LocalServer
@@ -46,8 +49,15 @@ async def test_the_async_client_gives_what_the_blocking_one_does(server):
             assert await client.speak("Hello.") == blocking.speak("Hello.")
             events = [event async for event in client.live(microphone(), partials=False)]
             assert len(events) == 3 and events == list(blocking.live(TWO_SEGMENTS, partials=False))
+            reading, writing = os.pipe()
+            with os.fdopen(reading, "rb") as pipe:
+                with os.fdopen(writing, "wb") as source:
+                    piped = asyncio.create_task(client.transcribe(pipe))
+                    await asyncio.to_thread(source.write, HARBOUR.path.read_bytes())
+                assert await piped == blocking.transcribe(HARBOUR.path)
             segments = [segment async for segment in client.transcribe_stream(HARBOUR.path)]
             assert len(segments) == 2 and segments == blocking.transcribe(HARBOUR.path).segments
+            assert segments == list(blocking.transcribe_stream(HARBOUR.path))
 
 
 @pytest.mark.parametrize(("prompt", "prompt_tokens"), [("Once", 4), (CHAT, len("user: Hi\nassistant:"))])
@@ -70,6 +80,73 @@ def test_a_client_works_after_pickling_and_on_a_second_event_loop(server):
         for _ in range(2):
             assert asyncio.run(later.generate("Once", max_tokens=3)) == expected
         assert asyncio.run(pickle.loads(pickle.dumps(later)).generate("Once", max_tokens=3)) == expected
+
+
+LEFT_IN_A_GENERATOR = """
+def pieces():
+    with Client(url) as client:
+        yield from client.stream("Once", max_tokens=10000, ignore_eos=True)
+unfinished = pieces()
+print(bool(next(unfinished)))
+"""
+COLLECTED_ON_THE_CLIENTS_THREAD = """
+from parley.client import portal
+async def collect():
+    Client(url).close()
+portal.run(collect())
+print(Client(url).ready())
+"""
+THREAD_THAT_OUTLIVES_MAIN = """
+client = Client(url.replace("127.0.0.1", "localhost"))
+def work():
+    threading.main_thread().join()
+    print(bool(client.transcribe(recording).text))
+threading.Thread(target=work).start()
+"""
+FORK_IN_MID_STREAM = """
+client = Client(url)
+pieces = client.generate_stream("Once", max_tokens=300, ignore_eos=True)
+next(pieces)
+if not os.fork():
+    signal.alarm(30)
+    sys.exit(not client.ready() if serves_child else 0)
+print(os.wait()[1] == 0 and list(pieces)[-1].usage.completion_tokens == 300)
+"""
+CTRL_C_WHILE_A_PIPE_IS_READ = """
+os.dup2(os.pipe()[0], 0)
+sys.stdin = open(0)
+client = Client(url)
+try:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(1)
+    client.transcribe(sys.stdin.buffer)
+except KeyboardInterrupt:
+    print(True)
+"""
+ENDINGS = {
+    "left in a generator": LEFT_IN_A_GENERATOR,
+    "collected on the client's thread": COLLECTED_ON_THE_CLIENTS_THREAD,
+    "a thread outlives main": THREAD_THAT_OUTLIVES_MAIN,
+    "a fork exits": "serves_child = False" + FORK_IN_MID_STREAM,
+    "a fork calls": "serves_child = True" + FORK_IN_MID_STREAM,
+    "Ctrl-C while a pipe is read": CTRL_C_WHILE_A_PIPE_IS_READ,
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_a_program_ends_cleanly(server, name):
+    start = "import os, signal, sys, threading\nfrom parley import Client\nurl, recording = sys.argv[1:]\n"
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", start + ENDINGS[name]]
+    result = subprocess.run([*command, server.url, HARBOUR.path], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
+
+
+async def test_many_calls_at_once_are_spread_over_small_pools(server):
+    async with AsyncClient(server.url) as client:
+        await asyncio.gather(*(client.generate("Once", max_tokens=1, model="llm") for _ in range(100)))
+        pools = list(client._connection._session().calls)
+        assert len(pools) > 1 and all(len(pool._transport._pool.connections) <= CALLS_PER_POOL for pool in pools)
+    assert all(pool.is_closed for pool in pools)
 
 
 def test_300_prompts_from_32_threads_all_get_one_of_four_places(server):
