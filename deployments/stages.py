@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 from ray import serve
 
@@ -89,9 +90,20 @@ class Generate(_Stage):
         super().__init__(column, application, api_key, jobs, max_wait, {"service_tier": "flex"} | options)
 
     async def _compute(self, value: Any) -> Row:
-        prompt = value if isinstance(value, str) else list(value)
+        prompt = _as_json(value)
+        if not isinstance(prompt, str | list):
+            return {"error": f"The column {self._column!r} should hold strings or lists of messages."}
         reply: Reply = await self._handle.generate.remote(prompt, **self._options)
         return {"reply": reply.text, "finish_reason": reply.finish_reason} | asdict(reply.usage)
+
+
+def _as_json(value: Any) -> Any:
+    """Ray Data makes every list an array, and gives each message a null for the keys that only others have."""
+    if isinstance(value, np.ndarray | list):
+        return [_as_json(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _as_json(each) for key, each in value.items() if each is not None}
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class Transcribe(_Stage):

@@ -1,7 +1,10 @@
 """A Serve application that answers a recorded question aloud, with Parley and a step of its own.
 
-serve run --name helpdesk --route-prefix /helpdesk --non-blocking --working-dir examples compose:application
-curl localhost:8000/helpdesk --data-binary @tests/clips/train.flac -o answer.wav
+With Parley running on this machine:
+
+    cd examples
+    serve run --address auto --name helpdesk --route-prefix /helpdesk --non-blocking --working-dir . compose:application
+    curl localhost:8000/helpdesk --data-binary @../tests/clips/train.flac -o answer.wav
 """
 
 from ray import serve
