@@ -48,6 +48,7 @@ Deliver = Callable[[Event | Lost | Leaving], None]
 class Attempt(Protocol):
     """A job's place on one worker. It must be closed."""
 
+    worker: str  # its name
     weights: str  # the identity of its model's weights there
     group_size: int | None  # while it is in quarantine: how many suspects its group began with
 
@@ -69,6 +70,9 @@ class Workers(Protocol):
 
     async def status(self) -> list[WorkerStatus]:
         """Of every worker that answers and is healthy."""
+
+    async def is_removed(self, model: str) -> bool:
+        """By an update, which is about to replace this ingress too."""
 
 
 async def answering(workers: Workers) -> set[str]:

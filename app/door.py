@@ -23,6 +23,7 @@ from parley.app.jobs.admission import Asker, Jobs
 from parley.app.metrics.ingress import Metrics
 from parley.app.settings import Settings
 from parley.app.speech.sockets import Dialect
+from parley.app.tracing.record import note_outcome
 from parley.engines.types import Failure
 
 # The routes that start a job whatever they are sent. Without a model in the path, any of the task's may be meant.
@@ -114,6 +115,7 @@ class Door:
             scope["parley.let_in"] = True
             return
         self._refusals.labels(min(wish.models) if len(wish.models) == 1 else "", refusal.code).inc()
+        note_outcome(refusal.code)
         if wish.live:
             websocket = WebSocket(scope, receive, send)
             await _refuse_socket(websocket, self._dialect(websocket, wish.asked), refusal)

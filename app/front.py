@@ -39,6 +39,7 @@ from parley.app.http.allowance import Allowance
 from parley.app.http.bodies import Bodies
 from parley.app.http.connections import Connections
 from parley.app.http.gate import Gate, SourceCheck, route_path, tenant
+from parley.app.http.recording import Recording
 from parley.app.http.statuses import status_of
 from parley.app.http.turns import Turns
 from parley.app.jobs.admission import STOPPING, Jobs
@@ -50,13 +51,16 @@ from parley.app.speech.decoders import Decoders
 from parley.app.speech.sequences import Sequences
 from parley.app.speech.sockets import Sockets
 from parley.app.speech.syntheses import Syntheses
+from parley.app.tracing.record import note_outcome
+from parley.app.tracing.recorder import Recorder
 from parley.engines.types import Code, Failure, ParleyError, SetupError
 
 STOPPING_SECONDS = 15  # Serve waits for 30
 
 
 class Front:
-    def __init__(self, settings: Settings, workers: Workers, directory: Directory) -> None:
+    def __init__(self, settings: Settings, workers: Workers, directory: Directory, behind_serve: bool = False) -> None:
+        self._recorder = Recorder(settings)
         metrics = Metrics()
         for model in settings.models:
             metrics.declare(model)
@@ -65,7 +69,7 @@ class Front:
         connections = Connections(settings, self._access)
         allowance = Allowance(settings)
         turns = Turns()
-        self._calls = Calls(self._access, connections, allowance, turns, settings.limits)
+        self._calls = Calls(self._access, connections, allowance, turns, settings.limits, self._recorder)
         jobs = Jobs(settings, workers, directory, metrics)
         self._jobs = jobs
         sequences = Sequences(settings, jobs, directory, metrics)
@@ -81,7 +85,7 @@ class Front:
         bodies = Bodies(settings.limits, connections, allowance, turns)
         decoders = Decoders(settings)
         sockets = Sockets(sequences, decoders, settings.limits)
-        guards = _guards(settings, self._access, connections)
+        guards = [Middleware(Recording, self._recorder, behind_serve), *_guards(settings, self._access, connections)]
         self.door = Door(settings, jobs, metrics, guards, _refusal)
         self.http = _new_app(guards)
         self.http.include_router(health.routes(settings, workers))
@@ -139,6 +143,7 @@ class Front:
         """The last step of an ingress, however it ends."""
         await self.drain()
         await self._scrape.hand_on_usage()
+        await self._recorder.close()
 
     async def _drain(self) -> None:
         if self._metrics_server:
@@ -182,6 +187,7 @@ def _new_app(guards: list[Middleware]) -> FastAPI:
 
     @app.exception_handler(ClientDisconnect)
     async def left(_http: Request, _error: ClientDisconnect) -> Response:
+        note_outcome("cancelled")
         return Response(status_code=499)
 
     async def not_found(scope: Scope, _receive: Receive, _send: Send) -> None:
@@ -201,6 +207,7 @@ def _refusal(scope: Scope, failure: Failure) -> Response:
 
 
 def _error(scope: Scope, failure: Failure, status: int, headers: dict[str, str] | None) -> Response:
+    note_outcome(failure.code)
     return JSONResponse(_error_body(route_path(scope), failure), status, headers)
 
 

@@ -18,8 +18,19 @@ class Shares:
         self.capacity = capacity
         self.used = 0
         self._held = Counter[str]()
-        self._reserve = max(1, int(RESERVED * capacity) // len(tenants)) if len(tenants) > 1 else 0
-        self._unused_reserves = self._reserve * len(tenants)
+        self._tenant_count = 0
+        self._reserve = 0
+        self._unused_reserves = 0
+        self.divide_among(len(tenants))
+
+    def divide_among(self, tenant_count: int) -> None:
+        """What the tenants hold already stays theirs."""
+        if tenant_count == self._tenant_count:
+            return
+        self._tenant_count = tenant_count
+        self._reserve = max(1, int(RESERVED * self.capacity) // tenant_count) if tenant_count > 1 else 0
+        used_reserves = sum(min(held, self._reserve) for held in self._held.values())
+        self._unused_reserves = self._reserve * tenant_count - used_reserves
 
     def allows(self, tenant: str, amount: int = 1, headroom: int = 0) -> bool:
         """Whether the tenant may take `amount` more, and still leave `headroom` free."""
@@ -28,7 +39,7 @@ class Shares:
         if amount <= own_reserve:
             return left >= 0
         # With more keys than places, the reserves would leave nothing to share.
-        kept_for_others = min(self._unused_reserves - own_reserve, self.capacity // 2)
+        kept_for_others = min(max(0, self._unused_reserves - own_reserve), self.capacity // 2)
         return left >= kept_for_others
 
     def take(self, tenant: str, amount: int = 1) -> None:

@@ -13,6 +13,7 @@ from parley.app.front import STOPPING_SECONDS
 from parley.app.settings import Pool, Settings
 from parley.deployments import ray_compat
 from parley.deployments.config import applications, serve_options
+from parley.deployments.fingerprint import fingerprint
 from parley.deployments.ingress import Ingress
 from parley.deployments.logs import log_to_stderr
 from parley.deployments.placement import Placement, place
@@ -31,6 +32,7 @@ _COMMON: dict[str, Any] = {
     # A dead replica is missed within 2 s. Serve adds up to a tenth to this, and at rest it looks only once a second.
     "health_check_period_s": 1.8,
     "graceful_shutdown_wait_loop_s": 0.5,
+    "logging_config": {"enable_access_log": False},  # Parley has its own, which also knows websockets and gRPC
 }
 
 
@@ -69,7 +71,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     shared = not ray_compat.cluster_is_private()
     placements = place(settings, nodes, shared, free_cpus=ray.available_resources().get("CPU", 0))
-    workers = {pool: _worker(settings, pool, placement) for pool, placement in placements.items()}
+    fingerprints = {pool: fingerprint(settings, pool, placement) for pool, placement in placements.items()}
+    workers = {pool: _worker(settings, pool, placement, fingerprints[pool]) for pool, placement in placements.items()}
     return serve.deployment(
         Ingress,
         num_replicas=settings.ingress.replicas,
@@ -78,7 +81,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_surge_percent=100,
         graceful_shutdown_timeout_s=settings.ingress.drain_seconds,
         **_COMMON,
-    ).bind(settings, workers)
+    ).bind(settings, workers, fingerprints)
 
 
 def _check_serve_options(running: ray_compat.RunningServe, args: dict[str, Any], settings: Settings) -> None:
@@ -96,7 +99,7 @@ def _check_serve_options(running: ray_compat.RunningServe, args: dict[str, Any],
             applications.check_application(application, settings, ours[:index])
 
 
-def _worker(settings: Settings, name: str, placement: Placement) -> serve.Application:
+def _worker(settings: Settings, name: str, placement: Placement, fingerprint: str) -> serve.Application:
     pool = settings.used_pools[name]
     kind = {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}
     if placement.cpus:
@@ -112,10 +115,9 @@ def _worker(settings: Settings, name: str, placement: Placement) -> serve.Applic
         max_surge_percent=int(placement.surge),  # it rounds up to one replica
         graceful_shutdown_timeout_s=drain_seconds + 10,
         request_router_config=RequestRouterConfig(request_router_class=ByName),
-        logging_config={"enable_access_log": False},  # it would hold only calls for the status
         **_replicas(pool),
         **_COMMON,
-    ).bind(settings, name, placement, drain_seconds)
+    ).bind(settings.model_copy(update={"api_keys": []}), name, placement, drain_seconds, parley_fingerprint=fingerprint)
 
 
 def _replicas(pool: Pool) -> dict[str, Any]:

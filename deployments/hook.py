@@ -32,6 +32,7 @@ def prepare() -> None:
     configure_haproxy()
     configure_uvicorn()
     check_overrides_in_updates()
+    ray_compat.version_deployments_by("parley_fingerprint")  # a keyword of `Worker`
     keep_hook_from_other_applications()
 
 

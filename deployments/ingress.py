@@ -25,11 +25,13 @@ from parley.deployments.link.roster import OtherVersionError
 from parley.deployments.link.wire import Grant
 from parley.deployments.logs import log_to_stderr, logging_failure
 from parley.deployments.ports import Ports
+from parley.deployments.succession import Fingerprints, Succession
 from parley.deployments.target import Target
 from parley.deployments.websocket_server import ShortcutProtocol
 from parley.engines.types import WorkerStatus
 
 STATUS_SECONDS = 3
+LOADING_POLL_SECONDS = 0.25
 
 
 class ServeCluster:
@@ -38,9 +40,26 @@ class ServeCluster:
         self._handles = handles
         self._grants = {pool: handle.options(method_name="grant") for pool, handle in handles.items()}
         self._target = Target(settings)
+        self._loaded_pools: set[str] = set()
 
     def workers(self, model: str) -> list[str]:
         return ray_compat.running_replicas(self._grants[self._settings.model(model).pool])
+
+    def loaded_pools(self) -> set[str]:
+        """Those that have had a worker, as far as this ingress knows. It may be added to."""
+        self._loaded_pools |= {pool for pool, handle in self._grants.items() if ray_compat.running_replicas(handle)}
+        return self._loaded_pools
+
+    async def watch_loading(self) -> None:
+        """Or a pool whose first worker came and went between two requests would seem to be loading still."""
+        while self.loaded_pools() != self._handles.keys():  # noqa: ASYNC110
+            await asyncio.sleep(LOADING_POLL_SECONDS)
+
+    def loading(self, model: str) -> list[str]:
+        pool = self._settings.model(model).pool
+        if pool in self._loaded_pools or pool in self.loaded_pools():
+            return []
+        return [name for name, each in self._settings.models.items() if each.pool not in self._loaded_pools]
 
     async def grant(self, model: str, worker: str) -> Grant:
         response = self._grants[self._settings.model(model).pool].remote(worker)
@@ -55,11 +74,15 @@ class ServeCluster:
             raise
 
     async def status(self) -> list[WorkerStatus]:
-        pools = await asyncio.gather(*map(_status_of_pool, self._handles.values()))
+        pools = await asyncio.gather(*(_status_of_pool(self._handles[pool]) for pool in self.loaded_pools()))
         return [answer for answers in pools for answer in answers if isinstance(answer, WorkerStatus)]
 
     def serves(self, model: str) -> bool:
         return self._target.serves(model)
+
+    async def is_removed(self, model: str) -> bool:
+        await self._target.refresh()
+        return not self._target.serves(model)
 
     async def kill(self, grant: Grant) -> None:
         """Serve itself takes far longer to give up on a frozen replica, which holds its GPU meanwhile."""
@@ -79,31 +102,39 @@ async def _status_of_pool(handle: DeploymentHandle) -> list[Any]:
 
 @serve.ingress()
 class Ingress(HandleMethods):
-    async def __init__(self, settings: Settings, workers: dict[str, DeploymentHandle]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, workers: dict[str, DeploymentHandle], fingerprints: Fingerprints
+    ) -> None:
         log_to_stderr()
         configure_uvicorn()
         use_websocket_protocol(ShortcutProtocol)
         application = serve.get_replica_context().app_name
-        self._workers = LinkedWorkers(ServeCluster(settings, workers))
+        cluster = ServeCluster(settings, workers)
+        self._workers = LinkedWorkers(cluster, len(settings.api_keys))
         self._peers = Peers(ray.util.get_node_ip_address())
         await self._peers.start()
         self._directory = DirectoryClient(ActorTransport(application), self._peers)
-        front = Front(settings, self._workers, self._directory)
+        self._succession = Succession(self._directory, fingerprints, cluster.loaded_pools)
+        cluster.loaded_pools().update(await self._succession.wait_for_turn(self._workers))
         context = ray.get_runtime_context()
         self._ports = Ports(Path(context.get_temp_dir(), context.get_session_name(), "parley-ports"), application)
         with logging_failure("An ingress cannot start"):
+            front = Front(settings, self._workers, self._directory, behind_serve=True)
             async with self._ports.claim(settings):
                 await front.listen()
         self._front = front
+        self._watching = asyncio.create_task(cluster.watch_loading())
         self.answer_handles_with(front.http)
         ray_compat.before_direct_requests(front.door.turns_away)
         draining.when_draining(self._drain)
+        self._succession.is_serving = True
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._front.http
 
     async def _drain(self) -> None:
+        self._succession.is_serving = False
         self._front.drain()
         self._ports.release()
         while not await draining.application_is_ending():  # noqa: ASYNC110

@@ -24,11 +24,19 @@ class Target:
 
     def serves(self, model: str) -> bool:
         """Whether it has workers where this ingress looks for them. By the last reading, so nothing waits for Serve."""
+        self._read_if_stale()
+        known = self._own.model(model)
+        return model in self._newest.names(known.task).values() and self._newest.model(model).pool == known.pool
+
+    async def refresh(self) -> None:
+        """Waits a moment for a fresh reading."""
+        await asyncio.wait([self._read_if_stale()], timeout=FRESH_SECONDS)
+
+    def _read_if_stale(self) -> asyncio.Task[None]:
         stale = time.monotonic() - self._read_at > FRESH_SECONDS
         if self._reading is None or (self._reading.done() and stale):
             self._reading = asyncio.create_task(asyncio.to_thread(self._read))
-        known = self._own.model(model)
-        return model in self._newest.names(known.task).values() and self._newest.model(model).pool == known.pool
+        return self._reading
 
     def _read(self) -> None:
         try:

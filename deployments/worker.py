@@ -16,7 +16,11 @@ from parley.engines.types import WorkerStatus
 
 
 class Worker:
-    async def __init__(self, settings: Settings, pool: str, placement: Placement, drain_seconds: float) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, pool: str, placement: Placement, drain_seconds: float, parley_fingerprint: str
+    ) -> None:
+        """Whatever it reads of the settings must be in the fingerprint, or a change of that would not reach it."""
+        self._fingerprint = parley_fingerprint
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         # Imported here, so that only workers load torch.
         from parley.deployments.link.server import LinkServer
@@ -52,6 +56,7 @@ class Worker:
         return replace(
             self._link.status(),
             pool=self._pool,
+            fingerprint=self._fingerprint,
             node=ray.get_runtime_context().get_node_id()[:12],
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if ray.get_gpu_ids() else [],
         )

@@ -166,3 +166,4 @@ class WorkerStatus:
     pool: str = "default"
     node: str = ""
     gpus: list[str] = field(default_factory=list)
+    fingerprint: str = ""  # of its part of the configuration

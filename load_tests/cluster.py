@@ -19,7 +19,7 @@ import psutil
 import yaml
 
 from parley.deployments.local.environment import private_ray
-from parley.deployments.local.launch import use_default_proxy
+from parley.deployments.local.rollout import use_default_proxy
 from parley.deployments.variables import haproxy_can_run
 
 BIN = Path(sys.executable).parent

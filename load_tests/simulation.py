@@ -90,6 +90,12 @@ class OneWorker:
     async def kill(self, grant: Grant) -> None:
         """Its calls are lost, which fails the run."""
 
+    async def is_removed(self, model: str) -> bool:
+        return False
+
+    def loading(self, model: str) -> list[str]:
+        return []
+
     def serves(self, model: str) -> bool:
         return True
 

@@ -20,6 +20,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_arguments, summary in (
         ("serve", _serve, "run the server on this machine"),
+        ("reload", _reload, "apply a changed configuration to the running `parley serve`"),
         ("generate", _generate, "continue a prompt, or answer it"),
         ("transcribe", _transcribe, "print the words of audio files, a folder or a pipe"),
         ("speak", _speak, "read a text aloud, into a file or a pipe"),
@@ -44,8 +45,17 @@ def _serve(command: argparse.ArgumentParser) -> None:
     )
     add("--llm", metavar="SOURCE", help="the text model: a hub name or a folder")
     add("--asr", metavar="SOURCE", help="the speech model: a hub name or a folder")
+    add(
+        "--only", action="append", metavar="MODEL", help="serve just this one, such as llm, asr or tts; may be repeated"
+    )
     add("--host", help="for HTTP and gRPC; beyond loopback it needs PARLEY_API_KEYS")
     add("--port", type=_whole(65534), help="for HTTP; gRPC takes the next one, unless CONFIG gives it its own")
+
+
+def _reload(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("config", nargs="?", type=Path, metavar="CONFIG", help="default: the file that it serves now, read again")
+    add("--port", type=_whole(65535), help="the server's HTTP port, if several run")
 
 
 def _generate(command: argparse.ArgumentParser) -> None:

@@ -41,9 +41,6 @@ def routes(settings: Settings, workers: Workers) -> APIRouter:
     not_ready: dict[int | str, dict[str, str]] = {400: {"description": "Not ready"}}  # 400 is KServe's choice
     unknown: dict[int | str, dict[str, str]] = {404: {"description": "No such model"}}
 
-    async def readiness(*models: str) -> Response:
-        return Response(status_code=200 if (await answering(workers)).issuperset(models) else 400)
-
     @router.get("/v2/health/live", response_class=Response)
     async def live() -> Response:
         return Response()
@@ -51,14 +48,16 @@ def routes(settings: Settings, workers: Workers) -> APIRouter:
     @router.get("/v2/health/ready", response_class=Response, responses=not_ready)
     async def ready() -> Response:
         """200 once every model answers."""
-        return await readiness(*settings.models)
+        missing = settings.models.keys() - await answering(workers)
+        is_ready = all([await workers.is_removed(model) for model in missing])
+        return Response(status_code=200 if is_ready else 400)
 
     @router.get("/v2/models/{model:path}/ready", response_class=Response, responses=not_ready | unknown)
     @router.get("/v2/models/{model:path}/versions/{version}/ready", include_in_schema=False)
     async def model_ready(model: str, http: Request) -> Response:
         name = settings.find(model)
         check_version(model, http.path_params.get("version"))
-        return await readiness(name)
+        return Response(status_code=200 if name in await answering(workers) else 400)
 
     @router.get("/v2/status", response_model=StatusReply)
     async def status() -> dict[str, Any]:

@@ -17,6 +17,7 @@ from parley.app.http.access import SCHEMES, Access
 from parley.app.http.connections import Connections, Purpose
 from parley.app.http.forwarding import forwarded_from_outside
 from parley.app.settings import Limits
+from parley.app.tracing.record import note_tenant
 from parley.engines.types import Failure, ParleyError
 
 Refuse = Callable[[Scope, Failure], Response]
@@ -111,6 +112,7 @@ class Gate:
         held = ExitStack()
         try:
             asker = self._identify(scope, authorization)
+            note_tenant(asker)
             held.enter_context(self._connections.one("http", asker, _purpose(scope)))
         except ParleyError as error:
             refusal = self._refuse(scope, error.failure)
@@ -122,7 +124,7 @@ class Gate:
         async def send_in_time(message: Message) -> None:
             if subprotocol and message["type"] == "websocket.accept":
                 message["subprotocol"] = subprotocol  # or a browser would close the socket
-            if _is_last(message):
+            if is_last(message):
                 held.close()  # first, so that the client's next request finds its place free
             try:
                 async with idle.timeout(scope.get("parley.send_seconds", self._limits.idle_seconds)):
@@ -153,7 +155,7 @@ def _purpose(scope: Scope) -> Purpose:
     return "inference" if scope["path"].endswith("/infer") else "work"
 
 
-def _is_last(message: Message) -> bool:
+def is_last(message: Message) -> bool:
     if message["type"] == "http.response.body":
         return not message.get("more_body")
     return message["type"] == "websocket.close"

@@ -10,6 +10,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from parley.app.tracing.record import note_outcome
 from parley.engines.runtime.concurrency import first_of, together
 from parley.engines.types import Failure, ParleyError
 
@@ -64,6 +65,7 @@ class Relay(Response):
             async for reply in replies:
                 await unsent.put(_event(reply))
         except ParleyError as error:
+            note_outcome(error.failure.code)
             await unsent.put(_event(self._error_body(error.failure)))
         await unsent.put(b"")
 
@@ -103,6 +105,7 @@ class _Chunked(Response):
                 await send({"type": "http.response.body", "body": part, "more_body": True})
         except ParleyError as error:
             # Such a body has no place for an error. Without its last chunk, the client knows that it is not whole.
+            note_outcome(error.failure.code)
             logger.warning("A reply was cut short: %s", error)
             return
         await send({"type": "http.response.body"})

@@ -8,6 +8,7 @@ from parley.app.backend import Attempt, Event, Input, Leaving, Lost, Terms, Work
 from parley.app.jobs.accounts import Bill
 from parley.app.metrics.ingress import Meter
 from parley.app.tasks import task_of
+from parley.app.tracing.record import current
 from parley.engines.runtime.quarantine import Suspicion
 from parley.engines.types import Code, Failure, ParleyError, report
 
@@ -36,6 +37,8 @@ class Job:
         self.weights: str | None = None  # that it began on, and must end on
         self.bill = bill
         self.admitted = False
+        record = current.get()
+        self._record = record.follow(self.task.name, request.model, self.label) if record else None
         self._place = place
         self._meter = meter
         self._ended = ended
@@ -108,6 +111,8 @@ class Job:
         if self.admitted:
             self.bill.update(self.journal.used(ended=True))
         self._meter.ended(kind, self.admitted)
+        if self._record:
+            self._record.ended(kind, self.bill.of_latest_job if self.admitted else {})
         self._ended(self)
 
     def _find_worker(self, terms: Terms) -> asyncio.Task[None]:
@@ -137,7 +142,9 @@ class Job:
     def _carry_on(self, attempt: Attempt) -> None:
         if self._attempt:
             self._attempt.close()
-            self._meter.moved(Lost.EVICTED)
+            self._count_move(Lost.EVICTED)
+        if self._record:
+            self._record.placed(attempt.worker)
         self._attempt = attempt
         if not self.admitted:
             self.bill.add_job()
@@ -162,9 +169,8 @@ class Job:
             self.fail(report(self.label, error))
 
     def _take_event(self, event: Event) -> None:
-        if self._deaths and self.task.is_progress(event):
-            self._deaths = 0
-            self._suspicion = Suspicion()
+        if self.task.is_progress(event):
+            self._note_progress()
         self._meter.observe(event)
         for_client = self.journal.heard(event)
         self.bill.update(self.journal.used(ended=False))
@@ -174,6 +180,13 @@ class Job:
             self._end(event.code)
         elif self.task.is_result(event):
             self._end("done")
+
+    def _note_progress(self) -> None:
+        if self._deaths:
+            self._deaths = 0
+            self._suspicion = Suspicion()
+        if self._record:
+            self._record.gave_result()
 
     def _move(self, cause: Lost) -> None:
         group_size = self._attempt.group_size if self._attempt else None
@@ -187,8 +200,13 @@ class Job:
         terms = self._terms
         destination = ", into quarantine" if terms is Terms.QUARANTINE else ""
         logger.info("%r moves on (%s)%s", self.label, cause.name.lower(), destination)
-        self._meter.moved(cause)
+        self._count_move(cause)
         self._find_worker(terms)
+
+    def _count_move(self, cause: Lost) -> None:
+        self._meter.moved(cause)
+        if self._record:
+            self._record.moved(cause.name.lower())
 
     def _count_death(self, group_size: int | None) -> None:
         """A death in quarantine only halves the job's group, so an innocent member is never ended for it."""

@@ -1,7 +1,7 @@
 """Parley's part of `serve_config.yaml`: everything under `args`."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
@@ -51,6 +51,7 @@ class Settings(Section):
     api_keys: ApiKeys = []
     allowed_origins: list[Origin] = []
     allow_anonymous: bool = False
+    request_log: Literal["text", "json", "none"] = "text"
 
     @classmethod
     def read(cls, args: Any) -> "Settings":

@@ -15,6 +15,7 @@ from parley.app.speech.decoders import Decoders
 from parley.app.speech.intake import Intake
 from parley.app.speech.sequences import SequenceEvent, Sequences
 from parley.app.speech.shortcut import shortcut_of
+from parley.app.tracing.record import note_outcome
 from parley.engines.runtime.concurrency import first_of
 from parley.engines.speech.types import Done, SpeechRequest
 from parley.engines.types import Code, Failure, ParleyError
@@ -71,6 +72,7 @@ class Sockets:
                 ending = await self._converse(websocket, dialect)
             except ParleyError as error:
                 ending = error.failure
+            note_outcome(ending.code if isinstance(ending, Failure) else "done")
             await send_json(websocket, *dialect.tell(0, ending))
             await websocket.close(dialect.close_code(ending))
 

@@ -54,6 +54,7 @@ class Overrides:
     asr: str | None = None
     host: str | None = None
     port: int | None = None
+    only: list[str] | None = None
 
     def apply(self, config: dict[str, Any]) -> None:
         """To a configuration whose shape has been checked."""
@@ -62,12 +63,27 @@ class Overrides:
             _replace_source(args["models"], "llm", "generate", self.llm)
         if self.asr is not None:
             _replace_source(args["models"], "asr", "transcribe", self.asr)
+        if self.only:
+            _keep_only(args, self.only)
         if self.host is not None:
             config.setdefault("http_options", {})["host"] = self.host
             args["grpc"] = (args.get("grpc") or {}) | {"host": self.host}
         if self.port is not None:
             config.setdefault("http_options", {})["port"] = self.port
             args["grpc"] = {"port": self.port + 1} | (args.get("grpc") or {})
+
+
+def _keep_only(args: dict[str, Any], names: list[str]) -> None:
+    """Also drops the pools and the conversation's models that have nothing left."""
+    for name in names:
+        if name not in args["models"]:
+            raise SetupError(f"--only: there is no model {shown(name)}.{did_you_mean(name, args['models'])}")
+    models = {name: model for name, model in args["models"].items() if name in names}
+    used_pools = {model.get("pool") for model in models.values()}
+    kept_names = {each for name, model in models.items() for each in (name, *(model.get("aliases") or ()))}
+    args["models"] = models
+    args["pools"] = {name: pool for name, pool in (args.get("pools") or {}).items() if name in used_pools}
+    args["realtime"] = {task: name for task, name in (args.get("realtime") or {}).items() if name in kept_names}
 
 
 def _replace_source(models: dict[str, Any], usual_name: str, task: str, source: str) -> None:

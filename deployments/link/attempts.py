@@ -29,6 +29,7 @@ class LinkAttempt:
     """A job's place on the worker at the other end, from the ask on. It is over once the link no longer lists it."""
 
     def __init__(self, job: str, task: Task, link: "Link") -> None:
+        self.worker = link.worker
         self.weights = ""
         self.group_size: int | None = None
         self.refusal: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()  # None if admitted
@@ -103,8 +104,9 @@ class LinkAttempt:
 
 
 class Link:
-    def __init__(self, wire: Wire, opened: Callable[["Link"], None]) -> None:
+    def __init__(self, worker: str, wire: Wire, opened: Callable[["Link"], None]) -> None:
         """`opened` is called at the first heartbeat, from which on its load is known."""
+        self.worker = worker
         self.wire = wire
         self.attempts: dict[str, LinkAttempt] = {}
         self.jobs_of_others = 0

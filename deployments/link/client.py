@@ -14,7 +14,8 @@ from parley.engines.types import Code, Failure, ParleyError, WorkerStatus
 
 
 class LinkedWorkers:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, key_count: int = 0) -> None:
+        self._key_count = key_count
         self._cluster = cluster
         self._roster = Roster(cluster)
         self._affinity = Affinity()
@@ -22,11 +23,14 @@ class LinkedWorkers:
     async def place(
         self, label: str, request: Work, terms: Terms, weights: str | None, max_group_size: int
     ) -> LinkAttempt:
+        if loading := self._cluster.loading(request.model):
+            raise ParleyError(Code.UNAVAILABLE, f"The server is starting, and is still loading {', '.join(loading)}.")
         task = task_of(request)
         language = task.language(request)
         live = task.asks_as_live(request)
         background = task.is_background(request)
         ask = Ask(request.model, task.name, terms, language, request.tenant, weights, max_group_size, live, background)
+        ask = replace(ask, key_count=self._key_count)
         prefixes = task.prefixes(request)
         pause = MIN_RETRY_SECONDS
         while True:
@@ -41,6 +45,9 @@ class LinkedWorkers:
     async def status(self) -> list[WorkerStatus]:
         """Workers of another version are left out, since they would take no work from here."""
         return [status for status in await self._cluster.status() if status.link_version == LINK_VERSION]
+
+    async def is_removed(self, model: str) -> bool:
+        return await self._cluster.is_removed(model)
 
     async def close(self) -> None:
         await self._roster.close()

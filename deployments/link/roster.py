@@ -51,6 +51,12 @@ class Cluster(Protocol):
     def serves(self, model: str) -> bool:
         """False once an update has taken it away."""
 
+    async def is_removed(self, model: str) -> bool:
+        """The opposite, by a fresh look."""
+
+    def loading(self, model: str) -> list[str]:
+        """If the model has not had a worker since the server started: all those that have not."""
+
 
 class OtherVersionError(Exception):
     """The worker's end of the link is not of this version."""
@@ -152,7 +158,7 @@ class Roster:
         async with asyncio.timeout(GRANT_SECONDS):
             grant = await self._cluster.grant(contact.model, contact.worker)
         socket = await _connect(grant)
-        link = Link(Wire(socket), lambda opened: self._enter(contact, opened))
+        link = Link(contact.worker, Wire(socket), lambda opened: self._enter(contact, opened))
         try:
             if await link.falls_silent():
                 logger.error("Worker %s has no heartbeat, and is given up", contact.worker)

@@ -80,7 +80,7 @@ class LinkServer:
         self._name = name
         self._task_of_model = {model: TASKS[settings.model(model).task] for model in host.engines}
         self._places: dict[str, _Place] = {}  # by job
-        self._shares = {task: Shares(settings.limits.jobs(task), settings.tenants) for task in TASKS.values()}
+        self._shares = {task: Shares(settings.limits.jobs(task), ()) for task in TASKS.values()}
         self._checkups = {
             engine: Checkup(model, self._task_of_model[model], engine, self._conclude)
             for model, engine in host.engines.items()
@@ -245,6 +245,7 @@ class LinkServer:
         if place.ask.terms is not Terms.NEW:
             return None
         shares = self._shares[place.task]
+        shares.divide_among(place.ask.key_count)
         limit = self._limits.jobs(place.task)
         if shares.used >= limit:
             return place.task.at_limit(limit)

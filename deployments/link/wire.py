@@ -73,6 +73,7 @@ class Ask:
     live: bool = False  # an engine that lags does not take it as new work
     background: bool = False  # it gets none of the last places
     patient: bool = False  # it waits for a quarantine to end
+    key_count: int = 0  # among which places are shared. A worker is not told the keys, and so outlives their changes
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ try:
     from ray._private.authentication.http_token_authentication import start_metrics_wsgi_server
     from ray.serve._private import api, application_state, deployment_state, haproxy, proxy_state, replica
     from ray.serve._private.haproxy_templates import HAPROXY_CONFIG_TEMPLATE
-    from ray.serve.context import _get_global_client
+    from ray.serve.context import _get_global_client, _get_serve_request_context
 except ImportError as error:
     raise _changed(error.name or "a module") from error
 
@@ -134,6 +134,20 @@ def before_overrides_apply(check: Callable[[dict[str, Any]], None]) -> None:
     application_state.override_deployment_info = checked
 
 
+def version_deployments_by(keyword: str) -> None:
+    """A deployment that is bound with this keyword keeps its replicas for as long as the value stays the same."""
+    override = application_state.override_deployment_info
+
+    def versioned(*arguments: Any, **options: Any) -> Any:
+        infos = override(*arguments, **options)
+        for info in infos.values():
+            if keyword.encode() in (info.replica_config.serialized_init_kwargs or b""):  # others' may not unpickle here
+                info.version = info.replica_config.init_kwargs[keyword]
+        return infos
+
+    application_state.override_deployment_info = versioned
+
+
 def stop_proxies_last() -> None:
     """Serve would stop them before the replicas, and cut off the replies that are passing through.
 
@@ -225,6 +239,11 @@ def before_direct_requests(answers: Callable[[Any, Any, Any], Awaitable[bool]]) 
     replica.Replica._direct_ingress_asgi = attend_unless_answered
 
 
+def request_id() -> str:
+    """Serve's, of the call that this task answers. A handle passes on that of its caller's HTTP request."""
+    return _get_serve_request_context().request_id
+
+
 def broadcast(handle: Any, method: str) -> Awaitable[list[Any]]:
     """Calls every replica. Each result has a `get_async()` of its own, where the public way waits for them all."""
     return handle.broadcast(method)._fetch_replica_results_async()
@@ -310,6 +329,28 @@ def deploy(config: Any, proxy_timeout: float) -> None:
     client.deploy_apps(config, _blocking=False)
 
 
-def is_running(application: str) -> bool:
-    """Far cheaper than `serve.status()`, which pickles each deployment's router anew."""
-    return _get_global_client().get_serve_status(application).app_status.status == "RUNNING"
+def check_controller() -> None:
+    """Raises if Ray has gone. It is far cheaper than `serve.status()`, which pickles each deployment's router anew."""
+    ray.get(_get_global_client()._controller.check_alive.remote())
+
+
+def is_rolled_out(application: str) -> bool:
+    """Whether the replicas of its newest configuration all run, and no others take new work."""
+
+    def inspect_replicas(controller: Any) -> bool:
+        """A nested function travels as code."""
+        from ray.serve._private.common import DeploymentID, ReplicaState
+
+        infos = controller.application_state_manager._application_states[application]._target_state.deployment_infos
+        states = controller.deployment_state_manager._deployment_states
+        for name, info in (infos or {}).items():
+            state = states.get(DeploymentID(name, application))
+            target = state and state._target_state
+            if not target or target.info.version != info.version:
+                return False
+            new = state._replicas.count(version=target.version, states=[ReplicaState.RUNNING])
+            if new < target.target_num_replicas or new < state._replicas.count(states=[ReplicaState.RUNNING]):
+                return False
+        return infos is not None
+
+    return ray.get(_get_global_client()._controller.__ray_call__.remote(inspect_replicas))

@@ -5,12 +5,13 @@ import shutil
 import signal
 import sys
 import tempfile
-from contextlib import redirect_stdout
 from pathlib import Path
 
 from parley.app.settings import Settings, host_and_port
 from parley.commands import CommandError
+from parley.deployments.local import control
 from parley.deployments.local.environment import private_ray, private_token
+from parley.deployments.local.output import sorted_output
 from parley.deployments.local.timers import slow_rays_timers
 from parley.deployments.logs import log_to_stderr
 from parley.engines.types import SetupError
@@ -26,34 +27,41 @@ def packaged_config() -> Path:
     return next(path for path in (package / CONFIG, package.parent / CONFIG) if path.is_file())
 
 
-def serve(config: Path | None, llm: str | None, asr: str | None, host: str | None, port: int | None) -> None:
+def serve(
+    config: Path | None, llm: str | None, asr: str | None, only: list[str] | None, host: str | None, port: int | None
+) -> None:
     log_to_stderr()
-    results = sys.stdout  # what Ray prints is progress
-    with tempfile.TemporaryDirectory(prefix="parley-", dir="/tmp") as folder, redirect_stdout(sys.stderr):
+    results = sys.stdout
+    with (
+        tempfile.TemporaryDirectory(prefix=control.FOLDER_PREFIX, dir=control.FOLDERS) as folder,
+        sorted_output() as log,
+    ):
         environment = private_ray(Path(folder)) | private_token(Path(folder))
         del environment["HOME"]  # only the dashboard's process needs it, and `launch` starts none
         os.environ.update(environment)
         slow_rays_timers()
-        _end_at_once_on_signals(folder)
+        _end_at_once_on_signals(folder, log.parent)
         try:
             # Ray reads the environment as it is imported, and the import fails if Ray is not one that we know.
-            from parley.deployments.config import config_file
+            from parley.deployments.config.config_file import Overrides
             from parley.deployments.local import launch
+            from parley.deployments.local.rollout import Rollout
         except SetupError as error:
             raise CommandError(str(error)) from None
 
         try:
-            whole = config_file.read(config or packaged_config(), config_file.Overrides(llm, asr, host, port))
-            launch.run(whole, Path(folder), lambda *ready: write(welcome(*ready), results))
+            rollout = Rollout(config or packaged_config(), Overrides(llm, asr, host, port, only))
+            launch.run(rollout, Path(folder), log, lambda *ready: write(welcome(*ready), results))
         except SetupError as error:
             raise CommandError(f"{config}: {error}" if config else str(error)) from None
 
 
-def _end_at_once_on_signals(folder: str) -> None:
+def _end_at_once_on_signals(*folders: str | Path) -> None:
     """Until Ray starts. Some libraries turn a `KeyboardInterrupt` in their import into an error, or swallow it."""
 
     def end(number: int, _frame: object) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(128 + number)
 
     for stop in (signal.SIGINT, signal.SIGTERM):

@@ -9,7 +9,7 @@ from parley.app.settings import Settings
 from parley.deployments import variables
 from parley.deployments.config import config_file
 from parley.deployments.graph import read_settings
-from parley.deployments.local import launch
+from parley.deployments.local import rollout
 from parley.engines.runtime import sources
 from parley.engines.types import SetupError
 from tests.support import tiny
@@ -153,13 +153,13 @@ def test_parley_serve_adds_the_variables_that_the_file_leaves_out(monkeypatch):
     monkeypatch.setattr(variables, "haproxy_can_run", lambda: True)
     own = {variables.NICENESS: "5", "OTHER": "1"}
     config = {"controller_options": {"runtime_env": {"env_vars": own}}}
-    launch.add_process_variables(config)
+    rollout.add_process_variables(config)
     assert config_file.env_vars(config["controller_options"]) == {variables.HOOK: "parley.processes.prepare"} | own
 
 
 def test_a_file_with_tls_and_no_variables_keeps_the_proxy_that_speaks_it():
     config = {"http_options": {"ssl_keyfile": "a", "ssl_certfile": "b"}}
-    launch.add_process_variables(config)
+    rollout.add_process_variables(config)
     assert not config_file.asks_for_haproxy(config)
 
 
@@ -169,7 +169,7 @@ def test_without_haproxy_the_default_proxy_is_used(monkeypatch, path):
     monkeypatch.setattr(variables, "haproxy_can_run", lambda: True)
     assert config_file.asks_for_haproxy(config)
     monkeypatch.setattr(variables, "haproxy_can_run", lambda: False)
-    launch.add_process_variables(config)
+    rollout.add_process_variables(config)
     assert config_file.env_vars(config["controller_options"])[variables.HAPROXY] == "0"
     assert not config_file.asks_for_haproxy(config)
 

@@ -80,6 +80,12 @@ class LocalCluster:
     def serves(self, model):
         return model not in self.removed_models
 
+    async def is_removed(self, model):
+        return not self.serves(model)
+
+    def loading(self, model):
+        return []
+
     async def kill(self, grant):
         self.killed.append(grant.worker)
         await asyncio.gather(*(self.remove(link) for link in self.links[:] if link._name == grant.worker))
@@ -120,7 +126,7 @@ class LocalIngress:
             return answer
 
         self._directory = directory
-        self._workers = LinkedWorkers(cluster)
+        self._workers = LinkedWorkers(cluster, len(settings.api_keys))
         self._peers = Peers("127.0.0.1")
         await self._peers.start()
         self._directory_client = DirectoryClient(call, self._peers)

@@ -23,6 +23,7 @@ from parley.app.options.voice import MAX_CHARACTERS
 from parley.app.settings import Settings
 from parley.app.speech.encoding import Encoder, Format
 from parley.app.speech.syntheses import Syntheses, Synthesis
+from parley.app.tracing.record import note_outcome
 from parley.engines.runtime.concurrency import first_of
 from parley.engines.types import Code, Failure, ParleyError
 from parley.engines.voice.types import Cleared, Done, Flushed, Piece, Unreadable, VoiceRequest
@@ -68,6 +69,7 @@ def routes(settings: Settings, bodies: Bodies, syntheses: Syntheses) -> APIRoute
             if isinstance(ending, Done):
                 await websocket.close()
                 return
+            note_outcome(ending.code)
             await send_json(websocket, errors.error_message(ending))
             # Some clients show only the reason.
             reason = ending.message.encode()[:MAX_REASON_BYTES].decode(errors="ignore")

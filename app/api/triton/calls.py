@@ -16,6 +16,8 @@ from parley.app.http.forwarding import forwarded_from_outside
 from parley.app.http.turns import Turns
 from parley.app.options.validation import invalid
 from parley.app.settings import Limits
+from parley.app.tracing.record import note_outcome
+from parley.app.tracing.recorder import REQUEST_ID, Recorder
 from parley.engines.types import Code, Failure, ParleyError, report
 
 MAX_WAITING_PROBES = 64
@@ -39,22 +41,38 @@ class Calls:
     """A probe is a call that needs no key. Probes are counted apart, so that no client can make them fail."""
 
     def __init__(
-        self, access: Access, connections: Connections, allowance: Allowance, turns: Turns, limits: Limits
+        self,
+        access: Access,
+        connections: Connections,
+        allowance: Allowance,
+        turns: Turns,
+        limits: Limits,
+        recorder: Recorder,
     ) -> None:
         self.allowance = allowance
         self.connections = connections
         self.turns = turns
         self._access = access
+        self._recorder = recorder
         self._idle_seconds = limits.idle_seconds
         self._waiting_probes: dict[asyncio.Timeout, None] = {}  # oldest first
 
     @asynccontextmanager
-    async def admitted(self, context: Any, purpose: Purpose) -> AsyncIterator[str]:
-        """Checks the key and counts the call. Gives the tenant."""
-        from_outside = self._check_source(context)
-        tenant = self._access.tenant(dict(context.invocation_metadata()).get("authorization", ""), from_outside)
-        with self.connections.one("grpc", tenant, purpose):
-            yield tenant
+    async def admitted(self, context: Any, method: str, purpose: Purpose) -> AsyncIterator[str]:
+        """Checks the key, and counts and records the call. Gives the tenant."""
+        metadata = dict(context.invocation_metadata())
+        with self._recorder.recording("GRPC", method, metadata) as record:
+            record.is_carrier = True
+            record.is_routine = purpose != "work"
+            context.set_trailing_metadata([(REQUEST_ID, record.request_id)])
+            try:
+                record.tenant = self._access.tenant(metadata.get("authorization", ""), self._check_source(context))
+                with self.connections.one("grpc", record.tenant, purpose):
+                    yield record.tenant
+            except Exception as error:
+                note_outcome(error.failure.code if isinstance(error, ParleyError) else Code.INTERNAL)
+                raise
+            note_outcome("done")
 
     async def only_message(self, context: Any) -> bytes:
         try:

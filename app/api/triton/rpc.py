@@ -79,7 +79,10 @@ class _Methods:
         return handle
 
     async def _stream(self, _requests: Any, context: Any) -> None:
-        async with status_on_error(context, "ModelStreamInfer"), self._calls.admitted(context, "work") as tenant:
+        async with (
+            status_on_error(context, "ModelStreamInfer"),
+            self._calls.admitted(context, "ModelStreamInfer", "work") as tenant,
+        ):
             await _InferStream(self._service, self._calls, context, tenant).run()
 
     async def _answer_probe(self, method: Any, context: Any) -> dict[str, Any]:
@@ -88,7 +91,7 @@ class _Methods:
 
     async def _answer(self, method: Any, context: Any) -> dict[str, Any]:
         infers = method.name == "ModelInfer"
-        async with self._calls.admitted(context, "inference" if infers else "query") as tenant:
+        async with self._calls.admitted(context, method.name, "inference" if infers else "query") as tenant:
             with closing(self._calls.allowance.claim(tenant)) as claim:
                 async with self._calls.connections.arriving(tenant):
                     data = await self._calls.only_message(context)

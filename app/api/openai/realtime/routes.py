@@ -25,6 +25,7 @@ from parley.app.options import bounded_json
 from parley.app.options.speech_refusals import unsupported
 from parley.app.options.validation import invalid, parse
 from parley.app.settings import Limits
+from parley.app.tracing.record import note_outcome
 from parley.engines.runtime.concurrency import first_of
 from parley.engines.types import Code, Failure, ParleyError, report
 
@@ -57,10 +58,14 @@ def routes(services: Services, bodies: Bodies, secrets: ClientSecrets) -> APIRou
             outbox = Outbox(websocket)
             try:
                 failure = await _attend(websocket, services, outbox)
-            except (WebSocketDisconnect, NotReadingError):
+            except WebSocketDisconnect:
+                note_outcome("done")  # a conversation has no other good ending
+                raise
+            except NotReadingError:
                 raise
             except Exception as error:
                 failure = report("a conversation", error)
+            note_outcome(failure.code)
             await outbox.flush()
             code = "session_expired" if failure.code == Code.DEADLINE_EXCEEDED else None
             await websocket.send_text(encode("error", error=described_error(failure, code)))

@@ -13,6 +13,7 @@ from parley.app.api.openai.replies import Choices, total_usage
 from parley.app.api.openai.requests import ChatRequest
 from parley.app.api.openai.responses.requests import Item, ResponseRequest
 from parley.app.http.relay import NamedEvent
+from parley.app.tracing.record import note_outcome
 from parley.engines.text.types import Usage
 from parley.engines.types import Code, Failure, ParleyError
 
@@ -38,6 +39,7 @@ async def replies(choices: Choices, body: ResponseRequest, chat: ChatRequest, id
                         yield event
         ending = named(builder.finish())
     except ParleyError as error:
+        note_outcome(error.failure.code)
         if not has_begun:
             raise
         ending = named(builder.fail(error.failure))

@@ -1,0 +1,45 @@
+"""Opens the record of each HTTP request and websocket, and gives the client its ID."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from parley.app.http.gate import is_last, route_path
+from parley.app.tracing.record import note_outcome
+from parley.app.tracing.recorder import REQUEST_ID, Recorder
+
+_HEADS = "http.response.start", "websocket.accept", "websocket.http.response.start"
+
+
+class Recording:
+    def __init__(self, app: ASGIApp, recorder: Recorder, behind_serve: bool) -> None:
+        """Serve itself returns the ID, but not to a websocket."""
+        self._app = app
+        self._recorder = recorder
+        self._heads_without_id = _HEADS[1:] if behind_serve else _HEADS
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        method = scope.get("method", "WS")
+        route = route_path(scope)
+
+        async def send_and_note(message: Message) -> None:
+            if message["type"] in _HEADS:
+                record.status = message.get("status")
+                if message["type"] in self._heads_without_id:
+                    header = REQUEST_ID.encode(), record.request_id.encode("latin-1")
+                    message["headers"] = [*message.get("headers", ()), header]
+            elif is_last(message):
+                note_outcome("done")
+            await send(message)
+
+        with self._recorder.recording(method, route, Headers(scope=scope)) as record:
+            record.is_carrier = method == "POST" and route.endswith("/infer")
+            record.is_routine = record.is_carrier or method not in ("POST", "WS")
+            try:
+                await self._app(scope, receive, send_and_note)
+            except Exception:
+                note_outcome("internal")
+                raise
+            record.is_routine |= "parley.let_in" in scope  # by the door, and its route will open another

@@ -1,0 +1,1 @@
+"""Following one request: its ID, its line in the log, and its spans."""

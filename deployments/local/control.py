@@ -1,0 +1,69 @@
+"""How `parley reload` reaches `parley serve`: by a socket in the server's folder, which only its user can enter."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDERS = Path("/tmp")  # since a socket's path must be short
+FOLDER_PREFIX = "parley-"
+READ_SECONDS = 5
+
+
+class Order(NamedTuple):
+    config: str | None  # None for the file that it serves now
+    folder: str  # against which relative paths are read
+
+
+class Answer(NamedTuple):
+    succeeded: bool
+    message: str
+
+
+class Control:
+    """The server's end."""
+
+    def __init__(self, folder: Path, port: int) -> None:
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(folder / f"control-{port}"))
+        self._listener.listen()
+
+    def attend(self, obey: Callable[[Order], Answer], seconds: float) -> None:
+        """To one order, if one comes in that time."""
+        self._listener.settimeout(seconds)
+        try:
+            connection, _ = self._listener.accept()
+        except TimeoutError:
+            return
+        connection.settimeout(READ_SECONDS)
+        with connection, connection.makefile("rb") as lines:
+            try:
+                order = Order(*json.loads(lines.readline()))
+            except (OSError, ValueError):  # as when `find_servers` only looks whether we are here
+                return
+            answer = obey(order)
+            with suppress(OSError):  # nobody waited for it
+                connection.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def find_servers() -> Iterator[tuple[int, Path]]:
+    """This user's that are running, each with its HTTP port."""
+    for folder in FOLDERS.glob(f"{FOLDER_PREFIX}*"):
+        with suppress(OSError):
+            if folder.lstat().st_uid != os.getuid():
+                continue
+            for path in folder.glob("control-*"):
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.connect(str(path))
+                yield int(path.name.removeprefix("control-")), path
+
+
+def send(path: Path, order: Order) -> Answer:
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
+        connection.connect(str(path))
+        connection.sendall(json.dumps(order).encode() + b"\n")
+        line = lines.readline()
+    return Answer(*json.loads(line)) if line else Answer(False, "The server stopped before the reload was done.")
