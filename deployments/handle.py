@@ -11,10 +11,12 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
+from parley.app.tracing.recorder import REQUEST_ID
 from parley.client import AsyncClient, ClientError, Reply, Segment, Status, Transcript
 from parley.client.address import Address, checked_key
 from parley.client.connection import Connection
 from parley.client.types import Prompt, Task, Voice
+from parley.deployments import ray_compat
 from parley.deployments.in_process import StreamingTransport
 
 REMEMBERED_KEYS = 1024
@@ -24,11 +26,13 @@ class HandleMethods:
     """Each takes `api_key`, which a server that has keys needs."""
 
     def answer_handles_with(self, app: ASGIApp) -> None:
+        transport = StreamingTransport(app, lambda: {REQUEST_ID: ray_compat.request_id()})
+
         @functools.lru_cache(REMEMBERED_KEYS)
         def client_for(api_key: str | None) -> AsyncClient:
             address = Address("http://localhost", checked_key(api_key or ""))
             # A call that waited for room would hold one of Serve's places, which no limit of ours counts.
-            return AsyncClient.over(Connection(address, timeout=None, max_wait=0, transport=StreamingTransport(app)))
+            return AsyncClient.over(Connection(address, timeout=None, max_wait=0, transport=transport))
 
         self._client = client_for
 

@@ -5,7 +5,7 @@ httpx's own `ASGITransport` will not do: it holds a reply back until its end.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import httpx
 from starlette.types import ASGIApp, Message
@@ -14,10 +14,13 @@ logger = logging.getLogger("parley")
 
 
 class StreamingTransport(httpx.AsyncBaseTransport):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, headers: Callable[[], dict[str, str]] = dict) -> None:
+        """`headers` gives those to add, in the task that makes the request."""
         self._app = app
+        self._headers = headers
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        request.headers.update(self._headers())
         exchange = _Exchange(self._app, request)
         try:
             start = await exchange.next_message()

@@ -54,3 +54,13 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Listeners of {{ $labels.model }} are left in silence for over 1% of the time."}
+      - alert: ParleyVoicesStartLate
+        expr: histogram_quantile(0.95, sum by (model, le) (rate(parley_time_to_first_audio_seconds_bucket[5m]))) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Listeners of {{ $labels.model }} wait over 1 s for the first sound."}
+      - alert: ParleyAnswersAreLate
+        expr: histogram_quantile(0.95, sum by (model, le) (rate(parley_turn_to_audio_seconds_bucket[5m]))) > 1.5
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "In conversations with {{ $labels.model }}, answers begin over 1.5 s after the caller's turn."}

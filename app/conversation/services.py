@@ -22,6 +22,8 @@ class Services:
         self.syntheses = syntheses
         self.metrics = metrics
         self._places = Shares(settings.limits.conversations, settings.tenants)
+        for model in set(settings.names("generate").values()):
+            metrics.declare_conversations(model)
 
     @contextmanager
     def place(self, tenant: str, model: str) -> Iterator[None]:

@@ -47,6 +47,7 @@ class Bill:
         """Without an account, it is the server's own work."""
         self.account = account
         self.total: Amounts = collections.defaultdict(int)
+        self.is_let_in = False  # a part of its request has got in, so no rate keeps the rest out
         self.jobs = 0  # that have been admitted
         self.of_latest_job: Amounts = {}
 
@@ -55,9 +56,11 @@ class Bill:
         bill = Bill(self.account)
         bill.total = self.total
         bill.jobs = self.jobs
+        bill.is_let_in = self.is_let_in
         return bill
 
     def add_job(self) -> None:
+        self.is_let_in = True
         self.jobs += 1
         self.of_latest_job = {}
         self.update({Unit.REQUESTS: 1})

@@ -109,7 +109,7 @@ class Jobs:
             job.fail(failure)
 
     async def _place(self, job: Job, terms: Terms) -> Attempt:
-        if job.bill.account and not job.bill.jobs and job.task.heeds_rates(job.request):
+        if job.bill.account and not job.bill.is_let_in and job.task.heeds_rates(job.request):
             await job.bill.account.check_rates()
         if terms is Terms.NEW:
             await self._take_slot(job)

@@ -94,8 +94,10 @@ class Window:
             self._running[number] = asyncio.create_task(self._run(number, requests[number]))
 
     async def _run(self, number: int, request: TextRequest) -> None:
+        bill = self._bill or self._jobs.accounts.bill(request)
+        bill.is_let_in = self._accepted
         try:
-            async with aclosing(generate(self._jobs, self._with_time_left(request), self._bill)) as outputs:
+            async with aclosing(generate(self._jobs, self._with_time_left(request), bill)) as outputs:
                 async for output in outputs:
                     self._events.put_nowait((number, output))
         except Exception as error:

@@ -47,6 +47,12 @@ class Metrics:
         for metrics in self._of_tasks.values():
             metrics.declare(model)
 
+    def declare_conversations(self, model: str) -> None:
+        for series in (self.answer, self.first_word, self.first_sound, self.interruptions, self.conversations):
+            series.labels(model)
+        for outcome in ("used", "dropped"):
+            self.early_replies.labels(model, outcome)
+
 
 class Meter:
     """Measures one job. `observe` takes each of its events."""

@@ -180,6 +180,13 @@ def test_a_rate_holds_over_all_ingresses_and_cuts_nothing_off(teams):
         assert post(url, "b", "/v1/completions", **body).status_code == 200
 
 
+def test_a_list_of_prompts_that_has_got_in_is_not_held_up_by_the_rate(teams):
+    with teams(tokens_per_minute=1) as url:
+        reply = post(url, "a", "/v1/completions", model="llm", prompt=["a"] * 100, max_tokens=2)
+        assert len(reply.json()["choices"]) == 100
+        assert post(url, "a", "/v1/completions", model="llm", prompt=["a"] * 2).status_code == 429
+
+
 def test_a_bucket_drains_at_its_rate_and_saves_up_a_minutes_worth_at_most(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(rates, "time", type("Clock", (), {"monotonic": lambda: now[0]}))

@@ -52,3 +52,17 @@ tests:
       - expr: count by (alertname, model) (ALERTS{alertstate="firing"})
         eval_time: 15m
         exp_samples: [{labels: '{alertname="ParleyCacheIsFull",model="short"}', value: 1}]
+
+  - name: conversations are answered late, though the voice is prompt
+    interval: 1m
+    input_series:
+      - {series: 'parley_workers{model="llm"}', values: 1+0x15}
+      - {series: 'parley_turn_to_audio_seconds_bucket{le="1.5",model="llm"}', values: 0+5x15}
+      - {series: 'parley_turn_to_audio_seconds_bucket{le="2.5",model="llm"}', values: 0+10x15}
+      - {series: 'parley_turn_to_audio_seconds_bucket{le="+Inf",model="llm"}', values: 0+10x15}
+      - {series: 'parley_time_to_first_audio_seconds_bucket{le="0.25",model="tts"}', values: 0+10x15}
+      - {series: 'parley_time_to_first_audio_seconds_bucket{le="+Inf",model="tts"}', values: 0+10x15}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="ParleyAnswersAreLate"}', value: 1}]

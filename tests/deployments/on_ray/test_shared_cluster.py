@@ -69,8 +69,9 @@ async def test_a_composed_deployment_answers_as_http_does_even_when_a_worker_is_
 
     async with httpx.AsyncClient(base_url=server.url.removesuffix("/parley"), timeout=120, trust_env=False) as http:
         assert (await http.get("/neighbour")).status_code == 200
-        asking = (http.post("/helpdesk", content=recording) for _ in range(12))
+        asking = (http.post("/helpdesk", content=recording, headers={"x-request-id": "asker"}) for _ in range(12))
         _, *answers = await asyncio.gather(asyncio.to_thread(kill_a_busy_worker), *asking)
         lines = (await http.get("/parley/metrics")).text.splitlines()
+    eventually(lambda: "id=asker method=POST route=/v1/audio/speech" in server.log)
     assert all(answer.content == expected for answer in answers)
     assert sum(float(line.split()[-1]) for line in lines if line.startswith("parley_failovers_total")) > 0
