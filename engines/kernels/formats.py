@@ -22,7 +22,9 @@ WORDS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
 BYTES = ir.VectorType(I8, 4 * LANES)
 
-HAS_BYTE_DOTS = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+HAS_SDOT = "dotprod" in FEATURES
+HAS_BYTE_DOTS = HAS_VNNI or HAS_SDOT
 HAS_BFLOAT16_DOTS = LANES == 16 and "avx512bf16" in FEATURES
 
 
@@ -32,7 +34,7 @@ BLOCK_LINES = BLOCK // 4
 # What the 16 codes of int4 stand for: Lloyd and Max's levels for a normal distribution, whose deviation is 23 here.
 INT4_LEVELS = (-63, -48, -37, -29, -22, -15, -9, -3, 3, 9, 15, 22, 29, 37, 48, 63)
 INT4_ZERO_POINT = 64  # so that a level has 7 bits, and two products cannot overflow 16
-INT8_ZERO_POINT = 128 if HAS_BYTE_DOTS else 0  # the instruction takes its weights unsigned
+INT8_ZERO_POINT = 128 if HAS_VNNI else 0  # VNNI takes its weights unsigned, and Arm's sdot signed
 
 
 class Format(NamedTuple):
@@ -97,10 +99,7 @@ def _from_int4(builder: Any, halves: list[Any]) -> list[Any]:
 def _look_up_levels(builder: Any, codes: Any) -> Any:
     levels = [level + INT4_ZERO_POINT for level in INT4_LEVELS]
     if ARM:
-        table = ir.VectorType(I8, 16)(levels)
-        parts = (builder.shuffle_vector(codes, codes, _indices(range(first, first + 16))) for first in (0, 16))
-        found = (call(builder, "llvm.aarch64.neon.tbl1.v16i8", table.type, table, part) for part in parts)
-        return builder.shuffle_vector(*found, _indices(range(32)))
+        return _call_neon(builder, "tbl1.v16i8", BYTES(levels * 2), codes)
     name = "llvm.x86.avx512.pshuf.b.512" if LANES == 16 else "llvm.x86.avx2.pshuf.b"
     return call(builder, name, BYTES, BYTES(levels * (LANES // 4)), codes)
 
@@ -146,10 +145,12 @@ def _dot_bytes(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
 
 def _dot_small_bytes(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
     """Exact on every processor for weights from 0 to 127."""
-    if HAS_BYTE_DOTS:
+    if HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
         return call(builder, name, WORDS, sums, builder.bitcast(weights, WORDS), word)
     inputs = builder.bitcast(word, BYTES)
+    if HAS_SDOT:
+        return _call_neon(builder, "sdot.v4i32.v16i8", sums, weights, inputs)
     if ARM:
         wide = ir.VectorType(I32, 4 * LANES)
         return _add_neighbours(builder, sums, builder.mul(builder.sext(weights, wide), builder.sext(inputs, wide)))
@@ -160,6 +161,18 @@ def _dot_small_bytes(builder: Any, sums: Any, weights: Any, word: Any) -> Any:
 
 def _indices(numbers: range) -> Any:
     return ir.VectorType(I32, len(numbers))(list(numbers))
+
+
+def _call_neon(builder: Any, name: str, *vectors: Any) -> Any:
+    """A vector is two of NEON's registers, so the instruction runs on each half. It returns the first one's type."""
+    results = []
+    for half in (0, 1):
+        operands = []
+        for vector in vectors:
+            count = vector.type.count // 2
+            operands.append(builder.shuffle_vector(vector, vector, _indices(range(half * count, (half + 1) * count))))
+        results.append(call(builder, f"llvm.aarch64.neon.{name}", operands[0].type, *operands))
+    return builder.shuffle_vector(*results, _indices(range(vectors[0].type.count)))
 
 
 def _split_words(builder: Any, words: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 """What the kernels are compiled for."""
 
+import ctypes
 import platform
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,13 +10,31 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.codegen import get_host_cpu_features
+from numba.core.registry import cpu_target
 
 from parley.engines.kernels.cache import KernelCache
 
-_flags = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+# Linux's names for an Arm processor's list of features, and for the dot product's bit in it.
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
+
+
+def _has_arm_dot_product() -> bool:
+    if ARM and sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return ARM and sys.platform == "darwin"  # every Mac on Arm has it
+
+
+# LLVM does not list this among the host's features, and cannot infer it for a processor whose name it does not know.
+if numba.config.CPU_FEATURES is None and _has_arm_dot_product():
+    numba.config.CPU_FEATURES = f"{get_host_cpu_features()},+dotprod".lstrip(",")
+
+# The compiler is asked, since it keeps its features if Numba was used before. An instruction that it lacks aborts it.
+_, _, _flags = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {flag[1:] for flag in _flags.split(",") if flag.startswith("+")}
 
-ARM = platform.machine().lower() in ("aarch64", "arm64")
 SUPPORTED = ARM or {"avx2", "fma", "f16c"} <= FEATURES
 AVX512 = {"avx512f", "avx512bw"} <= FEATURES
 

@@ -44,7 +44,9 @@ ROUNDING = {
 @pytest.mark.parametrize("name", ROUNDING)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 33), (64, 2500)])
 def test_linear_is_exact_for_its_format_and_the_same_in_any_batch(name, outputs, inputs):
-    weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(300, inputs)
+    rng = np.random.default_rng(0)  # torch's draws differ in their last bits between x86 and Arm
+    shapes = (outputs, inputs), outputs, (300, inputs)
+    weight, bias, x = (torch.from_numpy(rng.standard_normal(shape, np.float32)) for shape in shapes)
     weight, x = ROUNDING[name](weight, x) if name.startswith("INT8") else (weight, x)  # so that no value is a tie
     linear = Linear(weight, bias, getattr(formats, name))
     whole, (stored, taken) = linear(x.numpy()), ROUNDING[name](weight, x)
