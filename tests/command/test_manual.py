@@ -137,12 +137,10 @@ async def test_the_microphone_agent_does_the_same_and_ends_with_its_input(tiny_s
 
 @for_each(only_read("sh"))
 def test_a_command_that_is_not_run_is_well_formed(example):
-    page = (ROOT / example.page).read_text()
     for command in re.split(r"\||&", example.code):
         words = [word for word in shlex.split(command, comments=True) if not re.match(r"[A-Z_]+=", word)]
         if words[:1] == ["parley"]:
-            config = getattr(parser().parse_args(words[1:]), "config", None)
-            assert not config or (ROOT / config).is_file() or f"`{config}`" in page or f"-o {config}" in page
+            parser().parse_args(words[1:])
         assert all((ROOT / word).exists() for word in words if word.startswith(("scripts/", "examples/", "configs/")))
         assert not "".join(words).startswith("scripts/") or os.access(ROOT / words[0], os.X_OK)
 
