@@ -7,10 +7,12 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ray import serve
+
 from parley.app.backend import Workers
 from parley.app.directory import Directory, Topic, ask_all
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 
 Fingerprints = dict[str, str]  # of the workers that an ingress was built for, by pool
 
@@ -34,12 +36,23 @@ class Succession:
     async def wait_for_turn(self, workers: Workers) -> set[str]:
         """Returns the pools that the other ingresses have seen loaded. Work for those waits, and is not refused."""
         while True:
-            others = [each for each in await ask_all(self._directory, INCUMBENT, None) if each]
             running = {(status.pool, status.fingerprint) for status in await workers.status()}
-            is_update = any(each.fingerprints != self._fingerprints for each in others)
-            if not is_update or running.issuperset(self._fingerprints.items()):
+            if running.issuperset(self._fingerprints.items()) or not await _others_run():
+                return set()
+            # With the same workers there is nothing to wait for, and keys can change while a pool is down.
+            others = [each for each in await ask_all(self._directory, INCUMBENT, None) if each]
+            if others and all(each.fingerprints == self._fingerprints for each in others):
                 return {pool for each in others for pool in each.loaded_pools}
             await asyncio.sleep(POLL_SECONDS)
 
     async def _answer(self, _: None) -> Incumbent | None:
         return Incumbent(self._fingerprints, self._loaded_pools()) if self.is_serving else None
+
+
+async def _others_run() -> bool:
+    """By Serve's word, since on a busy machine an ingress that does not answer may well be there."""
+    replica = serve.get_replica_context()
+    status = await asyncio.to_thread(serve.status)
+    application = status.applications.get(replica.app_name)
+    deployment = application.deployments.get(replica.deployment) if application else None
+    return bool(deployment and deployment.replica_states.get("RUNNING"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -31,8 +32,8 @@ class Control:
         self._listener.bind(str(folder / f"control-{port}"))
         self._listener.listen()
 
-    def attend(self, obey: Callable[[Order], Answer], seconds: float) -> None:
-        """To one order, if one comes in that time."""
+    def attend(self, obey: Callable[[Order, Callable[[], bool]], Answer], seconds: float) -> None:
+        """To one order, if one comes in that time. `obey` also gets a way to see whether its sender has left."""
         self._listener.settimeout(seconds)
         try:
             connection, _ = self._listener.accept()
@@ -44,7 +45,7 @@ class Control:
                 order = Order(*json.loads(lines.readline()))
             except (OSError, ValueError):  # as when `find_servers` only looks whether we are here
                 return
-            answer = obey(order)
+            answer = obey(order, lambda: bool(select.select([connection], [], [], 0)[0]))
             with suppress(OSError):  # nobody waited for it
                 connection.sendall(json.dumps(answer).encode() + b"\n")
 

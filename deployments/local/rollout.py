@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
@@ -40,14 +41,14 @@ class Rollout:
         logger.info("Starting the workers. The first time is slower: models download, and CPU kernels compile")
         _wait_until_applied(config_file.applications(self.config))
 
-    def reload(self, order: Order) -> Answer:
+    def reload(self, order: Order, is_cancelled: Callable[[], bool]) -> Answer:
         source = order if order.config else self._source
         try:
             config = self._read(source)
             self._check_change(config)
             is_same = config == self.config
             if not is_same:
-                self._apply(config)
+                self._apply(config, is_cancelled)
         except (SetupError, OSError) as error:
             logger.error("%s is not applied: %s", source.config, error)
             return Answer(False, f"{source.config}: {error} The server goes on as before.")
@@ -76,11 +77,11 @@ class Rollout:
             if port not in held:
                 _check_port(section, host, port)
 
-    def _apply(self, config: Config) -> None:
+    def _apply(self, config: Config, is_cancelled: Callable[[], bool]) -> None:
         logger.info("Reloading")
         try:
             _deploy(config)
-            _wait_until_applied(config["applications"])
+            _wait_until_applied(config["applications"], is_cancelled)
         except SetupError:
             _deploy(self.config)
             _wait_until_applied(self.config["applications"])
@@ -130,10 +131,12 @@ def _deploy(config: Config) -> None:
         raise SetupError(f"Serve did not start: {cause}") from None
 
 
-def _wait_until_applied(applications: list[Config]) -> None:
+def _wait_until_applied(applications: list[Config], is_cancelled: Callable[[], bool] = lambda: False) -> None:
     """Not until Serve calls them RUNNING, which waits for the old replicas' last call."""
     names = [name_of(application) for application in applications]
     while not all(map(ray_compat.is_rolled_out, names)):
+        if is_cancelled():
+            raise SetupError("`parley reload` was interrupted.")
         time.sleep(POLL_SECONDS)
         for name, status in serve.status().applications.items():
             if name in names and status.status == "DEPLOY_FAILED":

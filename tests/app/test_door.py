@@ -37,7 +37,7 @@ def count_jobs(server, url):
     made = []
     jobs = server.front_of[url]._jobs
     new = jobs.new
-    jobs.new = lambda request: (made.append(request), new(request))[1]
+    jobs.new = lambda request, *bill: (made.append(request), new(request, *bill))[1]
     return made
 
 
@@ -56,7 +56,8 @@ async def test_a_request_gets_the_same_refusal_as_from_its_route(tiny_server, pa
     with tiny_server.ingress(limits={"requests": 1}, allowed_origins=[PAGE]) as url:
         async with text.client(url) as http, holding_a_place(http):
             made = count_jobs(tiny_server, url)
-            replies = [await http.post(path, json=POSTS[path], headers={"Origin": PAGE}) for _ in range(2)]
+            headers = {"Origin": PAGE, "X-Request-Id": "late"}
+            replies = [await http.post(path, json=POSTS[path], headers=headers) for _ in range(2)]
         by_route, by_door = [(each.status_code, each.text, dict(each.headers) | {"date": ""}) for each in replies]
         assert by_door == by_route and by_door[0] == 429 and by_door[2]["access-control-allow-origin"] == PAGE
         assert (len(made), refusals(tiny_server, url, "llm")) == (1, 2)

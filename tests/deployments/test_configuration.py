@@ -8,8 +8,10 @@ import yaml
 from parley.app.settings import Settings
 from parley.deployments import variables
 from parley.deployments.config import config_file
+from parley.deployments.fingerprint import fingerprint
 from parley.deployments.graph import read_settings
 from parley.deployments.local import rollout
+from parley.deployments.placement import Placement
 from parley.engines.runtime import sources
 from parley.engines.types import SetupError
 from tests.support import tiny
@@ -181,3 +183,29 @@ def test_a_width_and_a_draft_in_the_current_folder_reach_the_worker(tmp_path, mo
     (tmp_path / "config.yaml").write_text(yaml.safe_dump({"models": {"llm": llm}}))
     (spec,) = Settings.read(config_file.read(tmp_path / "config.yaml")["applications"][0]["args"]).specs()
     assert (spec.quantization, spec.draft.source) == ("int4", str(tmp_path / "small"))
+
+
+def test_only_keeps_one_model_and_drops_what_belonged_to_the_others():
+    config = config_file.parse(ROOT / "configs/mixtral-8x22b-and-speech.yaml")
+    config_file.Overrides(only=["asr"]).apply(config)
+    settings = Settings.read(config["applications"][0]["args"])
+    assert (list(settings.models), list(settings.pools)) == (["asr"], ["speech"])
+    with pytest.raises(SetupError, match="Did you mean 'asr'"):
+        config_file.Overrides(only=["ars"]).apply(config)
+
+
+@pytest.mark.parametrize(
+    ("args", "model", "needs_new_workers"),
+    [
+        ({"api_keys": ["a"], "limits": {"body_mb": 1}}, {"aliases": ["b"], "defaults": {"max_tokens": 1}}, False),
+        ({"limits": {"requests": 1}}, {}, True),
+        ({}, {"revision": "b"}, True),
+        ({}, {"vllm": {"max_num_seqs": 1}}, True),
+    ],
+)
+def test_workers_are_replaced_only_for_what_they_read(args, model, needs_new_workers):
+    def of(args, model):
+        settings = Settings.read({"models": {"llm": {"task": "generate", "source": "a/b"} | model}} | args)
+        return fingerprint(settings, "default", Placement(gpus=0, threads=1, cpus=0, surge=True))
+
+    assert (of(args, model) != of({}, {})) == needs_new_workers

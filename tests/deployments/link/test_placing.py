@@ -62,8 +62,8 @@ class Cluster(LocalCluster):
         self.links.append(link)
         return link
 
-    def ingress(self):
-        self.ingresses.append(LinkedWorkers(self))
+    def ingress(self, key_count=0):
+        self.ingresses.append(LinkedWorkers(self, key_count))
         return self.ingresses[-1]
 
     def loads(self):
@@ -191,9 +191,9 @@ async def test_a_worker_keeps_places_for_each_key_whichever_ingresses_ask(cluste
     async def got_in(key, terms=Terms.NEW):
         return bool(await admitted(next(turns), TextRequest("llm", "a", tenant=tenant_of(key)), terms))
 
-    await cluster.add(limits={"requests": 8}, api_keys=["greedy", "modest"])
+    await cluster.add(limits={"requests": 8})
     for _ in range(2):  # the second time, all has been given back
-        turns = iter([cluster.ingress(), cluster.ingress()] * 6)
+        turns = iter([cluster.ingress(key_count=2), cluster.ingress(key_count=2)] * 6)
         assert [await got_in("greedy") for _ in range(8)] == [True] * 7 + [False]
         assert [await got_in("modest") for _ in range(2)] == [True, False]
         assert await got_in("greedy", Terms.MOVED)

@@ -64,11 +64,16 @@ def server(tmp_path_factory):
         yield running
 
 
-def reload(server, **changes):
+def rewrite(server, **changes):
+    """Gives the new configuration, and the command that applies it."""
     config = yaml.safe_load((server.home / CONFIG_FILE).read_text())
     config["applications"][0]["args"] = server.config["applications"][0]["args"] | changes
     (server.home / CONFIG_FILE).write_text(yaml.safe_dump(config))
-    command = [BIN / "parley", "reload", "--port", str(config["http_options"]["port"])]
+    return config, [BIN / "parley", "reload", "--port", str(config["http_options"]["port"])]
+
+
+def reload(server, **changes):
+    config, command = rewrite(server, **changes)
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     if not result.returncode:
         server.config = config
@@ -129,6 +134,16 @@ def test_a_broken_model_changes_nothing_and_says_why(server):
     assert mistyped.returncode == 1 and "Did you mean 'models'?" in mistyped.stderr
     assert broken.returncode == 1 and "models.llm cannot be served: its `context_length`" in broken.stderr
     assert len(set(texts)) == 1
+    eventually(lambda: server.processes("ServeReplica") == replicas)
+
+
+def test_an_interrupted_reload_goes_back(server):
+    replicas = server.processes("ServeReplica")
+    _, command = rewrite(server, limits={"requests": 7})
+    with subprocess.Popen(command) as reloading:
+        eventually(lambda: len(server.processes(WORKER)) == 2, 300)
+        reloading.kill()
+    eventually(lambda: "was interrupted" in server.log, 300)
     eventually(lambda: server.processes("ServeReplica") == replicas)
 
 
