@@ -35,8 +35,7 @@ class Recording:
             await send(message)
 
         with self._recorder.recording(method, route, Headers(scope=scope)) as record:
-            record.is_carrier = method == "POST" and route.endswith("/infer")
-            record.is_routine = record.is_carrier or method not in ("POST", "WS")
+            record.is_routine = method not in ("POST", "WS") or route == "/v2/repository/index"
             try:
                 await self._app(scope, receive, send_and_note)
             except Exception:

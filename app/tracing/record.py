@@ -2,7 +2,8 @@
 
 import collections
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,6 +28,11 @@ def note_tenant(tenant: str) -> None:
         record.tenant = tenant
 
 
+def note_routine() -> None:
+    if record := current.get():
+        record.is_routine = True
+
+
 class Record:
     """It is written once its connection and all of its jobs have released it."""
 
@@ -38,7 +44,6 @@ class Record:
         self.outcome: str | None = None
         self.status: int | None = None  # of its HTTP reply
         self.is_routine = False  # so it gets a line only if it fails
-        self.is_carrier = False  # of Triton's inferences, which may outlive it. Each gets a record of its own
         self.span: trace.Span | None = None
         self._write = write
         self._tracer: trace.Tracer | None = None
@@ -55,16 +60,34 @@ class Record:
         self._tracer = tracer
         self.span = tracer.start_span(f"{self.method} {self.route}", parent, trace.SpanKind.SERVER)
 
-    def follow(self, task: str, model: str, label: str) -> "JobRecord":
-        if not self.is_carrier and self._holders:
-            return self._follow(task, model, label, is_own=False)
-        own = Record(self.request_id, self.method, self.route, self._write)
-        own.tenant = self.tenant
+    def child(self) -> "Record":
+        """For one of the requests that a stream carries."""
+        child = Record(self.request_id, self.method, self.route, self._write)
+        child.tenant = self.tenant
         if self._tracer and self.span:
-            own.trace_in(self._tracer, trace.set_span_in_context(self.span))
-        job = own._follow(task, model, label, is_own=True)
-        own.release()
-        return job
+            child.trace_in(self._tracer, trace.set_span_in_context(self.span))
+        return child
+
+    @contextmanager
+    def as_current(self) -> Iterator["Record"]:
+        """Jobs that are started inside it, in whichever task, belong to the record. Leaving it releases the record."""
+        token = current.set(self)
+        try:
+            yield self
+        finally:
+            current.reset(token)
+            self.release()
+
+    def follow(self, task: str, model: str, label: str) -> "JobRecord | None":
+        if not self._holders:  # its line is written
+            return None
+        self.hold()
+        self._first_job = self._first_job or label
+        self._models[model] = None
+        return JobRecord(self, f"{task} {model}")
+
+    def hold(self) -> None:
+        self._holders += 1
 
     def release(self) -> None:
         self._holders -= 1
@@ -93,20 +116,13 @@ class Record:
         }
         return {name: value for name, value in fields.items() if value}
 
-    def _follow(self, task: str, model: str, label: str, is_own: bool) -> "JobRecord":
-        self._holders += 1
-        self._first_job = self._first_job or label
-        self._models[model] = None
-        return JobRecord(self, f"{task} {model}", is_own)
-
 
 class JobRecord:
     """One job's part of a record. Its time on each worker is a span."""
 
-    def __init__(self, record: Record, name: str, is_own: bool) -> None:
+    def __init__(self, record: Record, name: str) -> None:
         self._record = record
         self._name = name
-        self._is_own = is_own
         self._span: trace.Span | None = None
 
     def placed(self, worker: str) -> None:
@@ -128,8 +144,6 @@ class JobRecord:
         self._end_span(outcome)
         for unit, amount in used.items():
             self._record._used[unit] += amount
-        if self._is_own:
-            self._record.outcome = outcome
         self._record.release()
 
     def _end_span(self, outcome: str) -> None:

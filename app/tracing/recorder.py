@@ -5,8 +5,8 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from parley.app.settings import Settings
 from parley.app.tracing import spans
-from parley.app.tracing.record import Record, current
+from parley.app.tracing.record import Record
 
 REQUEST_ID = "x-request-id"
 MAX_CHARACTERS = 128  # of an ID or a route, in the log
@@ -31,20 +31,13 @@ class Recorder:
         self._provider = spans.provider_from_environment()
         self._tracer = self._provider.get_tracer("parley") if self._provider else None
 
-    @contextmanager
-    def recording(self, method: str, route: str, headers: Mapping[str, str]) -> Iterator[Record]:
-        """Jobs that are started inside it, in whichever task, belong to the record."""
+    def recording(self, method: str, route: str, headers: Mapping[str, str]) -> AbstractContextManager[Record]:
         request_id = headers.get(REQUEST_ID, "")[:MAX_CHARACTERS] or str(uuid.uuid4())
         record = Record(request_id, method, route[:MAX_CHARACTERS], self._write)
         if self._tracer:
             caller = TraceContextTextMapPropagator().extract(headers)
             record.trace_in(self._tracer, caller)
-        token = current.set(record)
-        try:
-            yield record
-        finally:
-            current.reset(token)
-            record.release()
+        return record.as_current()
 
     async def close(self) -> None:
         if self._provider:

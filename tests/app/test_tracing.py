@@ -4,8 +4,11 @@ import asyncio
 import json
 import logging
 import threading
+from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import grpc
 import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -17,6 +20,7 @@ from websockets.sync.client import connect
 from load_tests.clients import Clients
 from load_tests.cluster import eventually
 from parley import Client
+from parley.app.api.triton.protocol import SERVICE, message
 from parley.app.tracing import spans
 from parley.bench.speech import END
 from parley.engines.types import SetupError
@@ -123,6 +127,46 @@ def test_a_triton_sequence_gets_one_line_for_all_of_its_chunks(server, lines, ki
     logged = entries(lines, routes)  # the second is the stream's own
     assert [each.get("heard_seconds") for each in logged if each.get("model")] == [12]
     assert {each["outcome"] for each in logged} == {"done"}
+
+
+def inference(model="llm", rows=1, max_tokens=4):
+    texts = {"name": "text_input", "datatype": "BYTES", "shape": [rows, 1]}
+    limit = {"name": "max_tokens", "datatype": "INT32", "shape": [1, 1]}
+    request = message("ModelInferRequest")(
+        model_name=model,
+        inputs=[
+            texts | {"contents": {"bytes_contents": [b"my diary"] * rows}},
+            limit | {"contents": {"int_contents": [max_tokens]}},
+        ],
+    )
+    return request.SerializeToString()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_triton_inference_gets_one_line_however_it_ends(server, lines, streams):  # noqa: F811
+    requests = inference(rows=3), inference(max_tokens=10**6), inference(model="lmm")
+    with server.ingress(request_log="json") as url, grpc.insecure_channel(server.grpc_of[url]) as channel:
+        if streams:
+            list(channel.stream_stream(f"/{SERVICE.full_name}/ModelStreamInfer")(iter(requests)))
+        else:
+            for request in requests:
+                with suppress(grpc.RpcError):
+                    channel.unary_unary(f"/{SERVICE.full_name}/ModelInfer")(request)
+    outcomes = [(each["outcome"], each.get("prompt_tokens")) for each in entries(lines, 3 + streams)]
+    expected = [("done", 24), ("context_length_exceeded", None), ("unknown_model", None)]
+    assert Counter(outcomes) == Counter(expected + [("done", None)] * streams)
+
+
+def test_a_triton_sequence_that_expires_says_so(server, lines):  # noqa: F811
+    inputs = [
+        {"name": "WAV_DATA", "datatype": "FP32", "shape": [1, 160], "data": [0.0] * 160},
+        {"name": "WAV_DATA_DIM", "datatype": "INT32", "shape": [1, 1], "data": [160]},
+    ]
+    start = {"parameters": {"sequence_id": 7, "sequence_start": True}, "inputs": inputs}
+    with server.ingress(request_log="json", limits={"idle_seconds": 1}) as url:
+        server.http.post(f"{url}/v2/models/asr/infer", json=start).raise_for_status()
+        (line,) = entries(lines, 1)
+    assert (line["job"], line["outcome"]) == ("7", "idle_timeout")
 
 
 def test_a_client_cannot_forge_a_field_or_a_line(server, lines):  # noqa: F811

@@ -16,7 +16,7 @@ from parley.app.http.forwarding import forwarded_from_outside
 from parley.app.http.turns import Turns
 from parley.app.options.validation import invalid
 from parley.app.settings import Limits
-from parley.app.tracing.record import note_outcome
+from parley.app.tracing.record import Record, note_outcome
 from parley.app.tracing.recorder import REQUEST_ID, Recorder
 from parley.engines.types import Code, Failure, ParleyError, report
 
@@ -58,17 +58,16 @@ class Calls:
         self._waiting_probes: dict[asyncio.Timeout, None] = {}  # oldest first
 
     @asynccontextmanager
-    async def admitted(self, context: Any, method: str, purpose: Purpose) -> AsyncIterator[str]:
-        """Checks the key, and counts and records the call. Gives the tenant."""
+    async def admitted(self, context: Any, method: str, purpose: Purpose) -> AsyncIterator[Record]:
+        """Checks the key, and counts and records the call. The record has its tenant."""
         metadata = dict(context.invocation_metadata())
         with self._recorder.recording("GRPC", method, metadata) as record:
-            record.is_carrier = True
-            record.is_routine = purpose != "work"
+            record.is_routine = purpose == "query"
             context.set_trailing_metadata([(REQUEST_ID, record.request_id)])
             try:
                 record.tenant = self._access.tenant(metadata.get("authorization", ""), self._check_source(context))
                 with self.connections.one("grpc", record.tenant, purpose):
-                    yield record.tenant
+                    yield record
             except Exception as error:
                 note_outcome(error.failure.code if isinstance(error, ParleyError) else Code.INTERNAL)
                 raise

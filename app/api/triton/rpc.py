@@ -19,6 +19,7 @@ from parley.app.http.allowance import Claim
 from parley.app.options import bounded_json
 from parley.app.options.validation import invalid
 from parley.app.settings import host_and_port
+from parley.app.tracing.record import Record, note_outcome
 from parley.engines.types import Code, Failure, ParleyError, SetupError, report
 
 MAX_IN_FLIGHT = 512  # unanswered requests of one stream; past that it is not read
@@ -81,9 +82,9 @@ class _Methods:
     async def _stream(self, _requests: Any, context: Any) -> None:
         async with (
             status_on_error(context, "ModelStreamInfer"),
-            self._calls.admitted(context, "ModelStreamInfer", "work") as tenant,
+            self._calls.admitted(context, "ModelStreamInfer", "work") as record,
         ):
-            await _InferStream(self._service, self._calls, context, tenant).run()
+            await _InferStream(self._service, self._calls, context, record).run()
 
     async def _answer_probe(self, method: Any, context: Any) -> dict[str, Any]:
         request = parse(message(method.input_type.name), await self._calls.probe_message(context))
@@ -91,7 +92,8 @@ class _Methods:
 
     async def _answer(self, method: Any, context: Any) -> dict[str, Any]:
         infers = method.name == "ModelInfer"
-        async with self._calls.admitted(context, method.name, "inference" if infers else "query") as tenant:
+        async with self._calls.admitted(context, method.name, "inference" if infers else "query") as record:
+            tenant = record.tenant
             with closing(self._calls.allowance.claim(tenant)) as claim:
                 async with self._calls.connections.arriving(tenant):
                     data = await self._calls.only_message(context)
@@ -137,11 +139,12 @@ class _Methods:
 class _InferStream:
     """One call of `ModelStreamInfer`. Its requests start in the order that they came, and then run side by side."""
 
-    def __init__(self, service: Service, calls: Calls, context: Any, tenant: str) -> None:
+    def __init__(self, service: Service, calls: Calls, context: Any, record: Record) -> None:
         self._service = service
         self._calls = calls
         self._context = context
-        self._tenant = tenant
+        self._record = record
+        self._tenant = record.tenant
         self._connection = StreamConnection(self._fail)
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT - 1)  # a request begins before it waits for room
         self._writing = asyncio.Lock()
@@ -177,7 +180,8 @@ class _InferStream:
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as requests:
             while (data := await self._context.read()) is not grpc.aio.EOF:
-                await self._begin(data, requests)
+                with self._record.child().as_current() as record:
+                    await self._begin(data, requests, record)
                 with self._connection.stalled():
                     await self._room.acquire()
         unfinished = list(self._connection.utterances)
@@ -185,7 +189,7 @@ class _InferStream:
             utterance.end(Code.INVALID_REQUEST, "has no result: its stream was closed before its END flag")
         await asyncio.gather(*(utterance.task for utterance in unfinished), return_exceptions=True)
 
-    async def _begin(self, data: bytes, requests: asyncio.TaskGroup) -> None:
+    async def _begin(self, data: bytes, requests: asyncio.TaskGroup, record: Record) -> None:
         with self._connection.stalled():
             await self._calls.turns.wait(self._tenant, len(data))
         request_id = ""
@@ -207,9 +211,11 @@ class _InferStream:
             self._had_request = True
             self._unanswered += 1
             relaying = requests.create_task(self._relay(answers, request.model_name, request_id, empty_final))
-            relaying.add_done_callback(lambda _: self._end(claim))
+            record.hold()
+            relaying.add_done_callback(lambda _: self._end(claim, record))
 
-    def _end(self, claim: Claim) -> None:
+    def _end(self, claim: Claim, record: Record) -> None:
+        record.release()
         claim.close()
         self._unanswered -= 1
         self._room.release()
@@ -218,6 +224,8 @@ class _InferStream:
         try:
             async with aclosing(answers):
                 async for answer in answers:
+                    if answer.last:
+                        note_outcome("done")
                     if answer.outputs or (answer.last and empty_final):
                         await self._write(infer_response=_response(model, request_id, answer))
         except Exception as error:
@@ -225,6 +233,7 @@ class _InferStream:
 
     async def _fail(self, request_id: str, failure: Failure, scheduled: bool = True) -> None:
         """The error of a request that was refused before it was scheduled has no final flag."""
+        note_outcome(failure.code)
         if self._errors_close:
             self._close(failure)
             return

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parley.app.api.health import is_ready
 from parley.app.api.triton import signatures, whisper
 from parley.app.api.triton.kaldi import chunks
 from parley.app.api.triton.kaldi.utterance import StreamConnection
@@ -22,6 +23,7 @@ from parley.app.options.text_refusals import ON_ANY_MODEL
 from parley.app.options.validation import check_version, did_you_mean, invalid, shown
 from parley.app.settings import Settings, SpeechModel
 from parley.app.speech.sequences import Sequences
+from parley.app.tracing.record import note_routine
 
 EXTENSIONS = "sequence", "binary_tensor_data", "model_configuration", "model_repository", "statistics", "generate"
 
@@ -41,8 +43,9 @@ class Service:
         return {"name": "parley", "version": version("parley-serve"), "extensions": list(EXTENSIONS)}
 
     async def ready(self, asked: str | None = None, version: str | None = None) -> bool:
-        needed = self.settings.models if asked is None else [self._find(asked, version)]
-        return (await answering(self._workers)).issuperset(needed)
+        if asked is None:
+            return await is_ready(self.settings, self._workers)
+        return self._find(asked, version) in await answering(self._workers)
 
     def model_metadata(self, asked: str, version: str | None) -> dict[str, Any]:
         self._find(asked, version)
@@ -87,7 +90,10 @@ class Service:
         else:
             _check_outputs(inference, signatures.KALDI_OUTPUTS)
             ON_ANY_MODEL.remove(inference.parameters)
-            work = partial(self._transcribe, chunks.read_chunk(inference, name, model), connection)
+            chunk = chunks.read_chunk(inference, name, model)
+            if not chunk.start:  # the first one's record is that of the whole sequence
+                note_routine()
+            work = partial(self._transcribe, chunk, connection)
         return self._timed(name, work)
 
     async def _timed(self, model: str, work: Callable[[Timing], AsyncGenerator[Answer]]) -> AsyncGenerator[Answer]:

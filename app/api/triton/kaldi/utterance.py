@@ -15,6 +15,7 @@ from parley.app.directory import Key
 from parley.app.options.validation import invalid, shown
 from parley.app.speech.sequences import Sequence, in_use
 from parley.app.speech.wording.bare import bare
+from parley.app.tracing.record import current
 from parley.engines.speech.types import Done, Final, Partial, Reached, Word
 from parley.engines.types import Code, Failure, ParleyError
 
@@ -79,7 +80,11 @@ class Utterance:
         self._sent = 0  # bytes
         self._reached = 0  # bytes that the worker is past
         self._waiting: deque[tuple[float, asyncio.Future[str]]] = deque()  # each until this many bytes are reached
-        # It outlives the request that started it.
+        self._ending: Done | Failure | None = None
+        # It outlives the request that started it, and takes over that request's record.
+        self._record = current.get()
+        if self._record:
+            self._record.hold()
         self.task = asyncio.create_task(self._listen(), context=contextvars.Context())
         self.task.add_done_callback(self._finish)
         if connection:
@@ -130,6 +135,7 @@ class Utterance:
                 elif isinstance(event, Reached):
                     self._reached = event.position
                     self._answer_up_to(event.position)
+        self._ending = event
         if isinstance(event, Done):
             self.seconds = event.duration
             self._answer_up_to(math.inf)
@@ -170,3 +176,7 @@ class Utterance:
         self._fail_waiting(self._failure(Code.UNAVAILABLE, "was cancelled"))
         if self.connection:
             self.connection.utterances.discard(self)
+        if self._record:
+            if not isinstance(self._ending, Done):  # in place of its first chunk's outcome
+                self._record.outcome = self._ending.code if self._ending else "cancelled"
+            self._record.release()
