@@ -1,6 +1,7 @@
 """How `parley reload` reaches `parley serve`: by a socket in the server's folder, which only its user can enter."""
 
 import json
+import logging
 import os
 import select
 import socket
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+logger = logging.getLogger("parley")
 
 FOLDERS = Path("/tmp")  # since a socket's path must be short
 FOLDER_PREFIX = "parley-"
@@ -43,11 +46,24 @@ class Control:
         with connection, connection.makefile("rb") as lines:
             try:
                 order = Order(*json.loads(lines.readline()))
-            except (OSError, ValueError):  # as when `find_servers` only looks whether we are here
+            except (OSError, TypeError, ValueError):  # as when `find_servers` only looks whether we are here
                 return
-            answer = obey(order, lambda: bool(select.select([connection], [], [], 0)[0]))
+            if _has_left(connection):  # while it waited for the start, or for another reload
+                return
+            try:
+                answer = obey(order, lambda: _has_left(connection))
+            except Exception as error:  # or it would stop the server
+                logger.exception("A reload failed")
+                answer = Answer(
+                    False, f"The reload failed ({type(error).__name__}); the server's output has the cause."
+                )
             with suppress(OSError):  # nobody waited for it
                 connection.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def _has_left(connection: socket.socket) -> bool:
+    """A sender writes nothing after its order, so all that can be left to read is the end."""
+    return bool(select.select([connection], [], [], 0)[0])
 
 
 def find_servers() -> Iterator[tuple[int, Path]]:

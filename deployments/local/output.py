@@ -20,9 +20,14 @@ MAX_FILE_BYTES = 16 << 20  # and one older file is kept
 _OURS = re.compile(rf"(\x1b\[\d+m)*\(.*? pid=\d+[^)]*\)(\x1b\[\d+m)* {re.escape(MARK)}(?P<line>.*)")
 
 
+class _File(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The line is dropped, as on a full disk. A complaint would go to standard error, and so come back here."""
+
+
 class _Sorter(io.TextIOBase):
     def __init__(self, path: Path) -> None:
-        self._file = RotatingFileHandler(path, maxBytes=MAX_FILE_BYTES, backupCount=1, errors="backslashreplace")
+        self._file = _File(path, maxBytes=MAX_FILE_BYTES, backupCount=1, errors="backslashreplace")
         self._unfinished = ""
         self._lock = threading.RLock()
 
@@ -52,7 +57,7 @@ def sorted_output() -> Iterator[Path]:
         with redirect_stdout(sorter), redirect_stderr(sorter):
             yield path
     except BaseException:
-        if not path.stat().st_size:
+        if path.exists() and not path.stat().st_size:
             shutil.rmtree(path.parent)
         raise
-    shutil.rmtree(path.parent)
+    shutil.rmtree(path.parent, ignore_errors=True)  # a cleaner of old files may have been first
