@@ -1,6 +1,6 @@
 """All that the front knows about the workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -78,3 +78,9 @@ class Workers(Protocol):
 async def answering(workers: Workers) -> set[str]:
     """The models that some worker can run now."""
     return {name for worker in await workers.status() for name in worker.models}
+
+
+async def is_ready(models: Set[str], workers: Workers) -> bool:
+    """Whether each of the models answers, but for those that an update has removed."""
+    missing = models - await answering(workers)
+    return all([await workers.is_removed(model) for model in missing])

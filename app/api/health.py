@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, create_model
 
-from parley.app.backend import Workers, answering
+from parley.app.backend import Workers, answering, is_ready
 from parley.app.options.validation import check_version
 from parley.app.settings import Settings
 from parley.app.tasks import TASKS
@@ -36,12 +36,6 @@ StatusReply = create_model(
 )
 
 
-async def is_ready(settings: Settings, workers: Workers) -> bool:
-    """Whether every model answers, but for those that an update has removed."""
-    missing = settings.models.keys() - await answering(workers)
-    return all([await workers.is_removed(model) for model in missing])
-
-
 def routes(settings: Settings, workers: Workers) -> APIRouter:
     router = APIRouter(tags=["Health"])
     not_ready: dict[int | str, dict[str, str]] = {400: {"description": "Not ready"}}  # 400 is KServe's choice
@@ -54,7 +48,7 @@ def routes(settings: Settings, workers: Workers) -> APIRouter:
     @router.get("/v2/health/ready", response_class=Response, responses=not_ready)
     async def ready() -> Response:
         """200 once every model answers."""
-        return Response(status_code=200 if await is_ready(settings, workers) else 400)
+        return Response(status_code=200 if await is_ready(settings.models.keys(), workers) else 400)
 
     @router.get("/v2/models/{model:path}/ready", response_class=Response, responses=not_ready | unknown)
     @router.get("/v2/models/{model:path}/versions/{version}/ready", include_in_schema=False)

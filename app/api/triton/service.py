@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from parley.app.api.health import is_ready
 from parley.app.api.triton import signatures, whisper
 from parley.app.api.triton.kaldi import chunks
 from parley.app.api.triton.kaldi.utterance import StreamConnection
@@ -16,7 +15,7 @@ from parley.app.api.triton.kaldi.utterances import Utterances
 from parley.app.api.triton.statistics import Statistics, Timing
 from parley.app.api.triton.tensors import Answer, Inference
 from parley.app.api.triton.trtllm import batches
-from parley.app.backend import Workers, answering
+from parley.app.backend import Workers, answering, is_ready
 from parley.app.directory import Directory
 from parley.app.jobs.admission import Jobs
 from parley.app.options.text_refusals import ON_ANY_MODEL
@@ -44,7 +43,7 @@ class Service:
 
     async def ready(self, asked: str | None = None, version: str | None = None) -> bool:
         if asked is None:
-            return await is_ready(self.settings, self._workers)
+            return await is_ready(self.settings.models.keys(), self._workers)
         return self._find(asked, version) in await answering(self._workers)
 
     def model_metadata(self, asked: str, version: str | None) -> dict[str, Any]:
