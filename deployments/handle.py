@@ -11,7 +11,7 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from parley.app.tracing.recorder import REQUEST_ID
+from parley.app.tracing.request_id import REQUEST_ID, usable_id
 from parley.client import AsyncClient, ClientError, Reply, Segment, Status, Transcript
 from parley.client.address import Address, checked_key
 from parley.client.connection import Connection
@@ -26,7 +26,7 @@ class HandleMethods:
     """Each takes `api_key`, which a server that has keys needs."""
 
     def answer_handles_with(self, app: ASGIApp) -> None:
-        transport = StreamingTransport(app, lambda: {REQUEST_ID: ray_compat.request_id()})
+        transport = StreamingTransport(app, lambda: {REQUEST_ID: usable_id(ray_compat.request_id())})
 
         @functools.lru_cache(REMEMBERED_KEYS)
         def client_for(api_key: str | None) -> AsyncClient:

@@ -2,11 +2,14 @@
 
 import asyncio
 import socket
+import uuid
 from typing import Any
 
 import uvicorn
 import websockets.http11
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from parley.app.tracing.request_id import REQUEST_ID, usable_id
 
 ACCEPTS_PER_TURN = 32  # of the event loop
 
@@ -17,6 +20,7 @@ BAD_HEAD = (
     f"The request is not valid HTTP, or its line and headers are over {MAX_HEAD_BYTES // 1024} KiB. "
     "Send long options in the body, or in a websocket's first message."
 )
+_REQUEST_ID = REQUEST_ID.encode()
 
 
 def configure_uvicorn() -> None:
@@ -84,7 +88,14 @@ class _BoundedHeads(HttpToolsProtocol):
         header_bytes = sum(len(name) + len(value) for name, value in self.headers)
         if len(self.url) + header_bytes > MAX_HEAD_BYTES:
             raise ValueError(BAD_HEAD)  # which stops the parser, and ends in `send_400_response`
+        self._make_request_id_usable()
         super().on_headers_complete()
+
+    def _make_request_id_usable(self) -> None:
+        """Serve returns it as it stands here, and fails on one that is not UTF-8."""
+        for index, (name, value) in enumerate(self.headers):
+            if name == _REQUEST_ID:
+                self.headers[index] = name, (usable_id(value) or str(uuid.uuid4())).encode()
 
     def send_400_response(self, _message: str) -> None:
         super().send_400_response(BAD_HEAD)

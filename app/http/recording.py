@@ -5,9 +5,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from parley.app.http.gate import is_last, route_path
 from parley.app.tracing.record import note_outcome
-from parley.app.tracing.recorder import REQUEST_ID, Recorder
+from parley.app.tracing.recorder import Recorder
+from parley.app.tracing.request_id import REQUEST_ID
 
-_HEADS = "http.response.start", "websocket.accept", "websocket.http.response.start"
+_WEBSOCKET_HEADS = "websocket.accept", "websocket.http.response.start"
+_HEADS = "http.response.start", *_WEBSOCKET_HEADS
 
 
 class Recording:
@@ -15,7 +17,7 @@ class Recording:
         """Serve itself returns the ID, but not to a websocket."""
         self._app = app
         self._recorder = recorder
-        self._heads_without_id = _HEADS[1:] if behind_serve else _HEADS
+        self._heads_without_id = _WEBSOCKET_HEADS if behind_serve else _HEADS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -28,7 +30,7 @@ class Recording:
             if message["type"] in _HEADS:
                 record.status = message.get("status")
                 if message["type"] in self._heads_without_id:
-                    header = REQUEST_ID.encode(), record.request_id.encode("latin-1")
+                    header = REQUEST_ID.encode(), record.request_id.encode()
                     message["headers"] = [*message.get("headers", ()), header]
             elif is_last(message):
                 note_outcome("done")
@@ -40,5 +42,7 @@ class Recording:
                 await self._app(scope, receive, send_and_note)
             except Exception:
                 note_outcome("internal")
+                if scope["type"] == "http":
+                    record.status = record.status or 500  # which Starlette sends, further out
                 raise
             record.is_routine |= "parley.let_in" in scope  # by the door, and its route will open another

@@ -16,9 +16,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from parley.app.settings import Settings
 from parley.app.tracing import spans
 from parley.app.tracing.record import Record
+from parley.app.tracing.request_id import REQUEST_ID, usable_id
 
-REQUEST_ID = "x-request-id"
-MAX_CHARACTERS = 128  # of an ID or a route, in the log
+MAX_ROUTE_CHARACTERS = 128
 _PLAIN = re.compile(r"[\w./:,@+-]+", re.ASCII)
 
 logger = logging.getLogger("parley.requests")
@@ -32,8 +32,8 @@ class Recorder:
         self._tracer = self._provider.get_tracer("parley") if self._provider else None
 
     def recording(self, method: str, route: str, headers: Mapping[str, str]) -> AbstractContextManager[Record]:
-        request_id = headers.get(REQUEST_ID, "")[:MAX_CHARACTERS] or str(uuid.uuid4())
-        record = Record(request_id, method, route[:MAX_CHARACTERS], self._write)
+        request_id = usable_id(headers.get(REQUEST_ID, "")) or str(uuid.uuid4())
+        record = Record(request_id, method, route[:MAX_ROUTE_CHARACTERS], self._write)
         if self._tracer:
             caller = TraceContextTextMapPropagator().extract(headers)
             record.trace_in(self._tracer, caller)

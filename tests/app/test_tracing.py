@@ -21,7 +21,9 @@ from load_tests.clients import Clients
 from load_tests.cluster import eventually
 from parley import Client
 from parley.app.api.triton.protocol import SERVICE, message
+from parley.app.settings import Settings
 from parley.app.tracing import spans
+from parley.app.tracing.recorder import Recorder
 from parley.bench.speech import END
 from parley.engines.types import SetupError
 from tests.app.conftest import ENDLESS_TOKENS
@@ -202,3 +204,20 @@ def test_spans_are_off_by_default_and_an_unknown_exporter_is_named(monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "zipkin")
     with pytest.raises(SetupError, match="zipkin"):
         spans.provider_from_environment()
+
+
+@pytest.mark.parametrize(
+    ("given", "taken"), [("café", "caf%C3%A9"), ("a\x01b", "a%01b"), ("x" * 127 + " y", "x" * 127)]
+)
+def test_an_id_is_made_fit_for_a_header_and_for_a_trailer(lines, given, taken):
+    recorder = Recorder(Settings.read({"models": {"llm": {"task": "generate", "source": "a/b"}}}))
+    with recorder.recording("GRPC", "ModelInfer", {"x-request-id": given}) as record:
+        assert record.request_id == taken
+
+
+def test_an_error_of_the_servers_own_is_logged_with_its_status(server, lines, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Settings, "text_model", lambda *_: 1 / 0)
+    with server.ingress(request_log="json") as url:
+        reply = httpx.post(f"{url}/v1/completions", json=DIARY, trust_env=False)
+        (line,) = entries(lines, 1)
+    assert (reply.status_code, line.get("status"), line["outcome"]) == (500, 500, "internal")

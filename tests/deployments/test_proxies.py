@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import re
 import resource
 import shutil
 import socket
@@ -330,3 +331,12 @@ def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_uvloop():
         return turns
 
     assert uvloop.run(turns_to_accept(100)) < 10
+
+
+@pytest.mark.parametrize(
+    ("given", "taken"), [(b"caf\xe9", "caf%E9"), (b"x" * 500, "x{128}"), (b"", "[0-9a-f-]{36}"), (b"call 7", "call 7")]
+)
+async def test_serve_gets_a_request_id_that_it_can_decode_and_that_the_log_will_have(front, given, taken):
+    async with front() as port, httpx.AsyncClient(trust_env=False) as http:
+        reply = await http.get(f"http://127.0.0.1:{port}/", headers={b"x-request-id": given})
+    assert re.fullmatch(taken, reply.headers["x-request-id"])

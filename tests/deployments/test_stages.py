@@ -9,6 +9,7 @@ from ray import serve
 from ray.data.block import BlockAccessor
 
 from parley import Client, ClientError
+from parley.deployments import ray_compat
 from parley.deployments.handle import HandleMethods
 from parley.stages import Generate
 from tests.app.conftest import ENDLESS_TOKENS, tiny_running, tiny_server  # noqa: F401
@@ -62,3 +63,8 @@ async def test_cancelling_a_call_frees_its_work(handle, tiny_server):  # noqa: F
                 await asyncio.sleep(0.01)
     call.cancel()
     await asyncio.to_thread(tiny_server.assert_at_rest)
+
+
+async def test_a_call_is_answered_whatever_the_id_of_its_callers_request(handle, monkeypatch):
+    monkeypatch.setattr(ray_compat, "request_id", lambda: "café")
+    assert (await handle.generate.remote("Once", **GREEDY)).usage.prompt_tokens

@@ -17,7 +17,8 @@ from parley.app.http.turns import Turns
 from parley.app.options.validation import invalid
 from parley.app.settings import Limits
 from parley.app.tracing.record import Record, note_outcome
-from parley.app.tracing.recorder import REQUEST_ID, Recorder
+from parley.app.tracing.recorder import Recorder
+from parley.app.tracing.request_id import REQUEST_ID
 from parley.engines.types import Code, Failure, ParleyError, report
 
 MAX_WAITING_PROBES = 64
