@@ -29,6 +29,7 @@ class Rollout:
         self._source = Order(str(path), str(Path.cwd()))
         self._overrides = overrides
         self.config = self._read(self._source)
+        self._is_intact = True  # all that `config` asks for is running
 
     def check_ports(self) -> None:
         _check_port("http_options", *config_file.http_address(self.config))
@@ -46,12 +47,13 @@ class Rollout:
         try:
             config = self._read(source)
             self._check_change(config)
-            is_same = config == self.config
+            is_same = self._is_intact and config == self.config
             if not is_same:
                 self._apply(config, is_cancelled)
         except (SetupError, OSError) as error:
             logger.error("%s is not applied: %s", source.config, error)
-            return Answer(False, f"{source.config}: {error} The server goes on as before.")
+            state = "The server goes on as before." if self._is_intact else "Some models may be down: reload again."
+            return Answer(False, f"{source.config}: {error} {state}")
         self._source = source
         self.config = config
         message = f"{source.config} is what the server runs already." if is_same else f"{source.config} is applied."
@@ -80,12 +82,19 @@ class Rollout:
     def _apply(self, config: Config, is_cancelled: Callable[[], bool]) -> None:
         logger.info("Reloading")
         try:
-            _deploy(config)
-            _wait_until_applied(config["applications"], is_cancelled)
-        except SetupError:
-            _deploy(self.config)
-            _wait_until_applied(self.config["applications"])
+            self._roll_out(config, is_cancelled)
+        except Exception as error:
+            try:
+                self._roll_out(self.config)
+            except SetupError as second:
+                raise SetupError(f"{error} Going back failed too: {second}") from None
             raise
+
+    def _roll_out(self, config: Config, is_cancelled: Callable[[], bool] = lambda: False) -> None:
+        self._is_intact = False
+        _deploy(config)
+        _wait_until_applied(config["applications"], is_cancelled)
+        self._is_intact = True
 
 
 def add_process_variables(config: Config) -> None:

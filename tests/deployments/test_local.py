@@ -7,10 +7,14 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from parley.deployments.local import control, output
+from parley.deployments.config.config_file import Overrides
+from parley.deployments.local import control, output, rollout
+from parley.engines.types import SetupError
+from tests.support.models import SMOL
 
 ORDER = control.Order(None, "/")
 
@@ -45,3 +49,38 @@ def test_a_file_that_cannot_be_written_only_loses_rays_lines(monkeypatch):
         shutil.rmtree(path.parent)
         for _ in range(3):
             print("a line of Ray's", file=sys.stderr)
+
+
+@pytest.fixture
+def reload(tmp_path, monkeypatch):
+    """Reloads a server of the key `old` to another key. Serve's waits end in these errors, and it notes each key."""
+    path = tmp_path / "config.yaml"
+
+    def write(key):
+        path.write_text(json.dumps({"models": {"llm": {"task": "generate", "source": SMOL}}, "api_keys": [key]}))
+
+    def to(key, *errors):
+        write(key)
+        monkeypatch.setattr(rollout, "_wait_until_applied", Mock(side_effect=[*errors, None]))
+        return server.reload(ORDER, lambda: False)
+
+    write("old")
+    server = rollout.Rollout(path, Overrides())
+    to.deployed = []
+    monkeypatch.setattr(rollout, "_deploy", lambda new: to.deployed.extend(new["applications"][0]["args"]["api_keys"]))
+    return to
+
+
+def test_a_reload_goes_back_after_an_unexpected_error_too(reload):
+    with pytest.raises(KeyError):
+        reload("new", KeyError())
+    assert reload.deployed == ["new", "old"]
+
+
+def test_a_reload_that_cannot_go_back_says_so_and_the_old_file_can_be_tried_again(reload):
+    answer = reload("new", SetupError("The new is too large."), SetupError("The old is gone."))
+    assert not answer.succeeded and "as before" not in answer.message
+    assert "too large" in answer.message and "is gone" in answer.message
+    assert "is applied" in reload("old").message
+    assert "already" in reload("old").message
+    assert reload.deployed == ["new", "old", "old"]
