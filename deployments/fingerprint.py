@@ -19,6 +19,7 @@ def fingerprint(settings: Settings, name: str, placement: Placement) -> str:
         [asdict(spec) for spec in settings.specs(name)],
         [settings.limits.jobs(task) for task in TASKS.values()],
         [pool.device, pool.autoscale and pool.autoscale.target, placement.gpus, placement.threads],
-        settings.ingress.drain_seconds,
+        # These two set its time to drain. `placement.surge` would also follow the cluster's free CPUs.
+        [settings.ingress.drain_seconds, pool.surge],
     ]
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:16]

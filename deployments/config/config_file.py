@@ -4,6 +4,7 @@ The file is one of Serve's, such as `serve_config.yaml`, or a short one that hol
 """
 
 import os
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from parley.app.options.validation import NEAR_MISS, did_you_mean, explain, show
 from parley.app.settings import Settings
 from parley.deployments import variables
 from parley.deployments.config import serve_options
-from parley.deployments.config.applications import check_application, ours
+from parley.deployments.config.applications import check_application, ours, worker_name
 from parley.deployments.config.serve_options import IMPORT_PATH
 from parley.deployments.graph import read_settings
 from parley.engines.types import SetupError
@@ -58,13 +59,14 @@ class Overrides:
 
     def apply(self, config: dict[str, Any]) -> None:
         """To a configuration whose shape has been checked."""
-        args = applications(config)[0]["args"]
+        application = applications(config)[0]
+        args = application["args"]
         if self.llm is not None:
             _replace_source(args["models"], "llm", "generate", self.llm)
         if self.asr is not None:
             _replace_source(args["models"], "asr", "transcribe", self.asr)
         if self.only:
-            _keep_only(args, self.only)
+            _keep_only(application, self.only)
         if self.host is not None:
             config.setdefault("http_options", {})["host"] = self.host
             args["grpc"] = (args.get("grpc") or {}) | {"host": self.host}
@@ -73,17 +75,36 @@ class Overrides:
             args["grpc"] = {"port": self.port + 1} | (args.get("grpc") or {})
 
 
-def _keep_only(args: dict[str, Any], names: list[str]) -> None:
-    """Also drops the pools and the conversation's models that have nothing left."""
+def _keep_only(application: dict[str, Any], names: list[str]) -> None:
+    """Also drops whatever else in the file is only for the other models."""
+    args = application["args"]
     for name in names:
         if name not in args["models"]:
             raise SetupError(f"--only: there is no model {shown(name)}.{did_you_mean(name, args['models'])}")
-    models = {name: model for name, model in args["models"].items() if name in names}
-    used_pools = {model.get("pool") for model in models.values()}
-    kept_names = {each for name, model in models.items() for each in (name, *(model.get("aliases") or ()))}
-    args["models"] = models
+    pools_before = Settings.read(args).used_pools
+    args["models"] = {name: model for name, model in args["models"].items() if name in names}
+    used_pools = {model.get("pool") for model in args["models"].values()}
     args["pools"] = {name: pool for name, pool in (args.get("pools") or {}).items() if name in used_pools}
-    args["realtime"] = {task: name for task, name in (args.get("realtime") or {}).items() if name in kept_names}
+    kept = Settings.read({"models": args["models"], "pools": args["pools"]})
+    args["realtime"] = {task: name for task, name in (args.get("realtime") or {}).items() if name in kept.names()}
+    if args.get("api_keys"):
+        args["api_keys"] = _keys_for(kept.names(), args["api_keys"])
+    if application.get("deployments"):
+        dropped = {worker_name(pool) for pool in pools_before if pool not in kept.used_pools}
+        application["deployments"] = [each for each in application["deployments"] if each["name"] not in dropped]
+
+
+def _keys_for(models: Container[str], keys: list[Any]) -> list[Any]:
+    """Those that may use any of these models, each limited to them."""
+    kept = []
+    for key in keys:
+        if not (isinstance(key, dict) and key.get("models")):
+            kept.append(key)
+        elif allowed := [name for name in key["models"] if name in models]:
+            kept.append(key | {"models": allowed})
+    if not kept:  # and with no keys the server would answer anyone
+        raise SetupError("--only: none of the file's `api_keys` may use what is left.")
+    return kept
 
 
 def _replace_source(models: dict[str, Any], usual_name: str, task: str, source: str) -> None:

@@ -194,11 +194,30 @@ def test_only_keeps_one_model_and_drops_what_belonged_to_the_others():
         config_file.Overrides(only=["ars"]).apply(config)
 
 
+def test_only_narrows_keys_and_overrides_and_never_opens_the_server():
+    def only(name, keys):
+        llm = {"task": "generate", "source": "a/b", "adapters": {"tuned": "a/c"}}
+        models = {"llm": llm, "asr": {"task": "transcribe", "source": "a/d", "pool": "speech"}}
+        args = {"models": models, "pools": {"speech": {}}, "api_keys": keys, "realtime": {"generate": "tuned"}}
+        overrides = [{"name": each} for each in ("Ingress", "Worker", "Worker-speech")]
+        application = {"import_path": config_file.IMPORT_PATH, "args": args, "deployments": overrides}
+        config_file.Overrides(only=[name]).apply({"applications": [application]})
+        return Settings.read(args), [each["name"] for each in application["deployments"]]
+
+    listener = {"name": "listener", "key": ONE, "models": ["asr"]}
+    settings, overridden = only("llm", ["any", listener, {"name": "both", "key": TWO, "models": ["asr", "tuned"]}])
+    assert [(key.name, key.models) for key in settings.api_keys] == [("key-1", None), ("both", ["tuned"])]
+    assert (settings.realtime.generate, overridden) == ("tuned", ["Ingress", "Worker"])
+    with pytest.raises(SetupError, match="--only: none of the file's"):
+        only("llm", [listener])
+
+
 @pytest.mark.parametrize(
     ("args", "model", "needs_new_workers"),
     [
         ({"api_keys": ["a"], "limits": {"body_mb": 1}}, {"aliases": ["b"], "defaults": {"max_tokens": 1}}, False),
         ({"limits": {"requests": 1}}, {}, True),
+        ({"workers": {"surge": True}}, {}, True),  # it sets how long a worker drains
         ({}, {"revision": "b"}, True),
         ({}, {"vllm": {"max_num_seqs": 1}}, True),
     ],
