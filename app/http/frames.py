@@ -12,6 +12,7 @@ from parley.engines.types import Failure
 
 MAX_TEXT_FRAME = 512 << 10  # characters: the longest hotwords, prompt and checkpoint fit, however they are escaped
 MAX_KEYS = 64
+MAX_REASON_BYTES = 123  # by RFC 6455
 _CLOSE_CODES = {429: 1013, 503: 1013, 500: 1011, 408: 1011}  # by HTTP status: try again later, or internal error
 _POLICY_VIOLATION = 1008  # for any other
 
@@ -46,3 +47,9 @@ def read_json(text: str) -> dict[str, Any]:
 
 def close_code(failure: Failure) -> int:
     return _CLOSE_CODES.get(status_of(failure), _POLICY_VIOLATION)
+
+
+async def close_with_reason(websocket: WebSocket, failure: Failure) -> None:
+    """Some clients show only the reason, and not the error message before it."""
+    reason = failure.message.encode()[:MAX_REASON_BYTES].decode(errors="ignore")
+    await websocket.close(close_code(failure), reason)

@@ -14,7 +14,7 @@ from parley.app.api.deepgram.speak_query import SpeakQuery
 from parley.app.api.deepgram.words import VERSION
 from parley.app.http import openapi
 from parley.app.http.bodies import Bodies, parse_json
-from parley.app.http.frames import close_code, read_json, receive_frame, send_json
+from parley.app.http.frames import close_with_reason, read_json, receive_frame, send_json
 from parley.app.http.gate import allow_slow_reading, tenant
 from parley.app.http.relay import Relay, chunked
 from parley.app.options.section import Section
@@ -28,7 +28,6 @@ from parley.engines.runtime.concurrency import first_of
 from parley.engines.types import Code, Failure, ParleyError
 from parley.engines.voice.types import Cleared, Done, Flushed, Piece, Unreadable, VoiceRequest
 
-MAX_REASON_BYTES = 123
 MAX_FRAME_BYTES = 192_000  # websocket clients take 1 MiB by default, and some less
 
 
@@ -71,9 +70,7 @@ def routes(settings: Settings, bodies: Bodies, syntheses: Syntheses) -> APIRoute
                 return
             note_outcome(ending.code)
             await send_json(websocket, errors.error_message(ending))
-            # Some clients show only the reason.
-            reason = ending.message.encode()[:MAX_REASON_BYTES].decode(errors="ignore")
-            await websocket.close(close_code(ending), reason)
+            await close_with_reason(websocket, ending)
 
     return router
 

@@ -19,7 +19,7 @@ from parley.app.conversation.services import Services
 from parley.app.http import openapi
 from parley.app.http.bodies import Bodies, parse_json
 from parley.app.http.client_secrets import ClientSecrets, Grant
-from parley.app.http.frames import MAX_KEYS, close_code, receive_frame
+from parley.app.http.frames import MAX_KEYS, close_with_reason, receive_frame
 from parley.app.http.gate import NotReadingError, granted_session, tenant
 from parley.app.options import bounded_json
 from parley.app.options.speech_refusals import unsupported
@@ -58,7 +58,7 @@ def routes(services: Services, bodies: Bodies, secrets: ClientSecrets) -> APIRou
             outbox = Outbox(websocket)
             try:
                 failure = await _attend(websocket, services, outbox)
-            except WebSocketDisconnect:
+            except (WebSocketDisconnect, asyncio.CancelledError):  # Serve cancels the task when the client leaves
                 note_outcome("done")  # a conversation has no other good ending
                 raise
             except NotReadingError:
@@ -69,7 +69,7 @@ def routes(services: Services, bodies: Bodies, secrets: ClientSecrets) -> APIRou
             await outbox.flush()
             code = "session_expired" if failure.code == Code.DEADLINE_EXCEEDED else None
             await websocket.send_text(encode("error", error=described_error(failure, code)))
-            await websocket.close(close_code(failure))
+            await close_with_reason(websocket, failure)
 
     return router
 

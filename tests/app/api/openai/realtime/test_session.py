@@ -164,6 +164,14 @@ def test_a_session_that_expires_ends_its_reply_first(server):
     assert len(caller.of("response.created")) == len(caller.of("response.done")) == 1
 
 
+def test_the_close_gives_the_reason_too(server):
+    with dial(server.url, f"?model={'é' * 100}") as socket:
+        message = Caller(socket).until("error")["error"]["message"]
+        with pytest.raises(ConnectionClosed):
+            socket.recv(60)
+    assert "é" in socket.close_reason and message.startswith(socket.close_reason)
+
+
 def test_one_conversation_too_many_is_refused(server):
     with server.ingress(limits={"conversations": 1}) as url, calling(url):
         assert refusal(url)["code"] == "overloaded"
