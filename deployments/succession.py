@@ -37,7 +37,7 @@ class Succession:
         """Returns the pools that the other ingresses have seen loaded. Work for those waits, and is not refused."""
         while True:
             running = {(status.pool, status.fingerprint) for status in await workers.status()}
-            if running.issuperset(self._fingerprints.items()) or not await _others_run():
+            if running.issuperset(self._fingerprints.items()) or await _is_alone():
                 return set()
             # With the same workers there is nothing to wait for, and keys can change while a pool is down.
             others = [each for each in await ask_all(self._directory, INCUMBENT, None) if each]
@@ -49,10 +49,11 @@ class Succession:
         return Incumbent(self._fingerprints, self._loaded_pools()) if self.is_serving else None
 
 
-async def _others_run() -> bool:
+async def _is_alone() -> bool:
     """By Serve's word, since on a busy machine an ingress that does not answer may well be there."""
     replica = serve.get_replica_context()
     status = await asyncio.to_thread(serve.status)
     application = status.applications.get(replica.app_name)
     deployment = application.deployments.get(replica.deployment) if application else None
-    return bool(deployment and deployment.replica_states.get("RUNNING"))
+    # While Serve builds another configuration, as when a reload goes back, it lists no deployments at all.
+    return deployment is not None and not deployment.replica_states.get("RUNNING")

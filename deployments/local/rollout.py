@@ -1,6 +1,7 @@
 """Applies a configuration to the local Ray, and goes back to the last one if it fails."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import chdir
@@ -21,6 +22,7 @@ from parley.engines.types import SetupError
 logger = logging.getLogger("parley")
 
 POLL_SECONDS = 0.25
+CLOSING_SECONDS = 1  # for an old ingress to hear that it must stop, and to close its idle connections
 Config = dict[str, Any]
 
 
@@ -94,6 +96,7 @@ class Rollout:
         self._is_intact = False
         _deploy(config)
         _wait_until_applied(config["applications"], is_cancelled)
+        _wait_for_old_ingresses(config)
         self._is_intact = True
 
 
@@ -151,6 +154,12 @@ def _wait_until_applied(applications: list[Config], is_cancelled: Callable[[], b
             if name in names and status.status == "DEPLOY_FAILED":
                 messages = [deployment.message for deployment in status.deployments.values()]
                 raise SetupError(_cause("\n".join([status.message, *messages])))
+
+
+def _wait_for_old_ingresses(config: Config) -> None:
+    """They take requests, under the old keys, for as long as Serve gives its proxy to learn of the new ones."""
+    env_vars = variables.SERVE_DEFAULTS | os.environ | config_file.env_vars(config.get("controller_options"))
+    time.sleep(float(env_vars[variables.DRAINING_PERIOD]) + CLOSING_SECONDS)
 
 
 def _cause(report: str) -> str:

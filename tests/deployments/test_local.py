@@ -65,6 +65,7 @@ def reload(tmp_path, monkeypatch):
         return server.reload(ORDER, lambda: False)
 
     write("old")
+    monkeypatch.setattr(rollout, "_wait_for_old_ingresses", Mock())
     server = rollout.Rollout(path, Overrides())
     to.deployed = []
     monkeypatch.setattr(rollout, "_deploy", lambda new: to.deployed.extend(new["applications"][0]["args"]["api_keys"]))

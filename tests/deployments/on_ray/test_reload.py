@@ -1,7 +1,9 @@
 """`parley serve` as an operator lives with it: it starts, is changed under live work, and says what it does."""
 
 import contextlib
+import fcntl
 import itertools
+import os
 import re
 import subprocess
 import threading
@@ -9,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 from websockets.sync.client import connect
@@ -17,6 +20,7 @@ from load_tests.cluster import BIN, CONFIG_FILE, eventually, served, small_confi
 from load_tests.faults import INGRESS, WORKER
 from load_tests.random_models import save_tiny_recogniser
 from parley import Client, ClientError
+from parley.deployments.local.control import find_servers
 from tests.app.conftest import CHAT_TEMPLATE, ENDLESS_TOKENS, TINY_CONTEXT
 from tests.app.jobs.test_failover import HARBOUR, LETTERS
 from tests.support import tiny
@@ -112,6 +116,16 @@ def test_the_start_is_calm(server):
     assert "ServeController" in Path(re.search(r"messages go to (\S+)", server.log)[1]).read_text()
 
 
+def test_a_cleaner_of_old_files_finds_its_folders_locked(server):
+    control = dict(find_servers())[server.config["http_options"]["port"]]
+    log = Path(re.search(r"messages go to (\S+)", server.log)[1])
+    for folder in control.parent, log.parent:
+        descriptor = os.open(folder, os.O_RDONLY)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as systemd-tmpfiles tries
+        os.close(descriptor)
+
+
 def test_keys_change_with_no_model_reloaded(server):
     workers = server.processes(WORKER)
     with Client(server.url, "first") as first, Client(server.url, "second") as second, asking(first):
@@ -141,9 +155,12 @@ def test_an_interrupted_reload_goes_back(server):
     replicas = server.processes("ServeReplica")
     _, command = rewrite(server, limits={"requests": 7})
     with subprocess.Popen(command) as reloading:
-        eventually(lambda: len(server.processes(WORKER)) == 2, 300)
+        (loading,) = eventually(lambda: set(server.processes(WORKER)) - set(replicas), 300)
+        loading.suspend()  # or it might be ready before the reload goes back
         reloading.kill()
     eventually(lambda: "was interrupted" in server.log, 300)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        loading.resume()
     eventually(lambda: server.processes("ServeReplica") == replicas)
 
 
@@ -181,3 +198,4 @@ def test_a_swap_and_an_addition_under_live_work_lose_nothing(server, tmp_path):
             eventually(lambda: texts[-1] == new_text)
             assert (written + "".join(pieces)).startswith(expected_text)  # to its end, on the old weights
     assert len([text for text, _ in itertools.groupby(texts)]) == 2
+    assert eventually(lambda: re.findall(r"route=/v1/realtime .* outcome=(\w+)", server.log)) == ["done"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -43,6 +44,9 @@ def server(tmp_path_factory):
     files = NEIGHBOUR | {"compose.py": (ROOT / "examples/compose.py").read_text()}
     with served(config, files=files, nodes=[{"num_cpus": 2}] * 2) as running:
         eventually(lambda: len(running.status()["workers"]) == 2, 300)
+        root = running.url.removesuffix("/parley")
+        for route in "/neighbour", "/helpdesk":
+            eventually(lambda route=route: route in httpx.get(f"{root}/-/routes", trust_env=False).text, 300)
         yield running
 
 
@@ -64,7 +68,9 @@ async def test_a_composed_deployment_answers_as_http_does_even_when_a_worker_is_
 
     def kill_a_busy_worker():
         victim = server.processes(WORKER)[0]
-        eventually(lambda: all(worker["sequences"] >= 3 for worker in server.status()["workers"]))
+        eventually(lambda: server.status()["sequences"])
+        victim.suspend()  # so that the work which it gets is still there when it dies
+        time.sleep(1.5)
         victim.kill()
 
     async with httpx.AsyncClient(base_url=server.url.removesuffix("/parley"), timeout=120, trust_env=False) as http:
