@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parley.deployments import http_server, ray_compat
+from parley.deployments.folders import keep_from_cleaners
 from parley.deployments.logs import log_to_stderr
 
 logger = logging.getLogger("parley")
@@ -80,6 +81,7 @@ class SupervisedHAProxy(ray_compat.HAProxy):
         log_to_stderr()
         # Any user can make Serve's folder first, and then swap the files. /tmp, since a socket's path must be short.
         self._folder = Path(tempfile.mkdtemp(prefix="parley-haproxy-", dir="/tmp"))
+        keep_from_cleaners(self._folder)
         cfg.socket_path = self._private(cfg.socket_path)
         cfg.exporter_socket_path = self._private(cfg.exporter_socket_path)
         cfg.metrics_socket_path = self._private(cfg.metrics_socket_path)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from parley.deployments.folders import keep_from_cleaners
 from parley.deployments.logs import MARK, MARK_VARIABLE
 
 MAX_FILE_BYTES = 16 << 20  # and one older file is kept
@@ -50,6 +51,7 @@ class _Sorter(io.TextIOBase):
 def sorted_output() -> Iterator[Path]:
     """Gives the file, which is kept only after a failure. It must come before Ray is imported."""
     path = Path(tempfile.mkdtemp(prefix="parley-log-"), "ray.log")
+    keep_from_cleaners(path.parent)
     os.environ[MARK_VARIABLE] = "1"
     os.environ["RAY_DEDUP_LOGS"] = "0"  # it would take two requests' lines for one
     sorter = _Sorter(path)

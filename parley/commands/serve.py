@@ -9,6 +9,7 @@ from pathlib import Path
 
 from parley.app.settings import Settings, host_and_port
 from parley.commands import CommandError
+from parley.deployments.folders import keep_from_cleaners
 from parley.deployments.local import control
 from parley.deployments.local.environment import private_ray, private_token
 from parley.deployments.local.output import sorted_output
@@ -36,6 +37,7 @@ def serve(
         tempfile.TemporaryDirectory(prefix=control.FOLDER_PREFIX, dir=control.FOLDERS) as folder,
         sorted_output() as log,
     ):
+        keep_from_cleaners(Path(folder))
         environment = private_ray(Path(folder)) | private_token(Path(folder))
         del environment["HOME"]  # only the dashboard's process needs it, and `launch` starts none
         os.environ.update(environment)
