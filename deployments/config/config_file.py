@@ -67,6 +67,10 @@ class Overrides:
             _replace_source(args["models"], "asr", "transcribe", self.asr)
         if self.only:
             _keep_only(application, self.only)
+            kept_sources = [model["source"] for model in args["models"].values()]
+            for option, source in (("--llm", self.llm), ("--asr", self.asr)):
+                if source is not None and source not in kept_sources:
+                    raise SetupError(f"{option}: it replaces a model that --only leaves out.")
         if self.host is not None:
             config.setdefault("http_options", {})["host"] = self.host
             args["grpc"] = (args.get("grpc") or {}) | {"host": self.host}

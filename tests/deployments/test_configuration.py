@@ -192,6 +192,8 @@ def test_only_keeps_one_model_and_drops_what_belonged_to_the_others():
     assert (list(settings.models), list(settings.pools)) == (["asr"], ["speech"])
     with pytest.raises(SetupError, match="Did you mean 'asr'"):
         config_file.Overrides(only=["ars"]).apply(config)
+    with pytest.raises(SetupError, match="--llm: it replaces a model that --only leaves out"):
+        config_file.Overrides(llm="Qwen/Qwen3-0.6B", only=["asr"]).apply(config)
 
 
 def test_only_narrows_keys_and_overrides_and_never_opens_the_server():
