@@ -91,8 +91,9 @@ spec:
           containers:
             - name: ray
               image: &image registry.example.com/parley:cpu
-              env: &keys  # on every pod, since Serve may build the application on any
-                - name: PARLEY_API_KEYS
+              env:
+                - &keys  # on every pod, since Serve may build the application on any
+                  name: PARLEY_API_KEYS
                   valueFrom:
                     secretKeyRef: {name: parley-keys, key: keys}
               ports:
@@ -124,10 +125,14 @@ spec:
         template:
           spec:
             securityContext: *user
+            terminationGracePeriodSeconds: 3930
             containers:
               - name: ray
                 image: *image
-                env: *keys
+                env:
+                  - *keys
+                  # How long Ray drains the pod after SIGTERM: five minutes for a successor, and then `drain_seconds`.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "3900"}
                 ports:
                   - {name: http, containerPort: 8000}
                   - {name: grpc, containerPort: 8001}
@@ -157,10 +162,14 @@ spec:
         template:
           spec:
             securityContext: *user
+            terminationGracePeriodSeconds: 3930
             containers:
               - name: ray
                 image: *image
-                env: *keys
+                env:
+                  - *keys
+                  # The worker serves until a successor has loaded its models. The pod's proxy may carry calls too.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "3900"}
                 resources:
                   limits: {cpu: "4", memory: 12Gi}
                 securityContext: *confined

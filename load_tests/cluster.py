@@ -52,6 +52,16 @@ def small_config(**args: Any) -> Config:
     return config
 
 
+def living(processes: set[psutil.Process], title: str) -> list[psutil.Process]:
+    """Those that still run, and have that in their command line."""
+    alive = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if process.is_running() and process.status() != "zombie" and title in " ".join(process.cmdline()):
+                alive.append(process)
+    return sorted(alive, key=lambda process: process.pid)
+
+
 class Served:
     """A running command, and the processes that it has started. `home` is its current folder and its home."""
 
@@ -78,12 +88,7 @@ class Served:
         """Those that the command started, and no others."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
-        alive = []
-        for process in self._seen:
-            with contextlib.suppress(psutil.Error):
-                if process.is_running() and process.status() != "zombie" and title in " ".join(process.cmdline()):
-                    alive.append(process)
-        return sorted(alive, key=lambda process: process.pid)
+        return living(self._seen, title)
 
     def ready(self) -> bool:
         assert self.process.poll() is None, self.log

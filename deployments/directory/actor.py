@@ -15,6 +15,7 @@ from typing import Any, Concatenate
 import ray
 from ray.exceptions import RayActorError
 
+from parley.deployments import ray_compat
 from parley.deployments.directory import version
 from parley.deployments.directory.calls import A, P
 from parley.deployments.directory.server import Directory
@@ -23,21 +24,25 @@ from parley.deployments.link.wire import Grant
 logger = logging.getLogger("parley")
 
 ABANDONED_SECONDS = 120
+WATCH_SECONDS = 5
 
 
 class DirectoryActor(Directory):
     def __init__(self) -> None:
         super().__init__()
         self._last_heartbeat = time.monotonic()
-        threading.Thread(target=self._leave_when_abandoned, daemon=True).start()
+        threading.Thread(target=self._leave_in_time, daemon=True).start()
 
     def heartbeat(self, ingress: Grant) -> list[Grant]:
         self._last_heartbeat = time.monotonic()
         return super().heartbeat(ingress)
 
-    def _leave_when_abandoned(self) -> None:
-        while (left := self._last_heartbeat + ABANDONED_SECONDS - time.monotonic()) > 0:
-            time.sleep(left)
+    def _leave_in_time(self) -> None:
+        """When no ingress is left, or when its node drains, which ends only once the node holds no actor."""
+        while time.monotonic() < self._last_heartbeat + ABANDONED_SECONDS:
+            if ray_compat.node_is_draining(timeout=WATCH_SECONDS):
+                break
+            time.sleep(WATCH_SECONDS)
         os._exit(0)
 
 

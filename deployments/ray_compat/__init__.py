@@ -16,6 +16,7 @@ from importlib.metadata import version
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from parley.deployments import variables
 from parley.deployments.ray_compat import expected
@@ -354,3 +355,12 @@ def is_rolled_out(application: str) -> bool:
         return infos is not None
 
     return ray.get(_get_global_client()._controller.__ray_call__.remote(inspect_replicas))
+
+
+def node_is_draining(timeout: float) -> bool:
+    """This process's node. False also while the control store is away."""
+    try:
+        draining = ray._private.worker.global_worker.gcs_client.get_draining_nodes(timeout=timeout)
+    except RayError:
+        return False
+    return ray.get_runtime_context().get_node_id() in draining

@@ -9,6 +9,7 @@ _UVICORN_WEBSOCKET = "uvicorn.protocols.websockets.websockets_sansio_impl:WebSoc
 # What must exist. For a function, the names of its first parameters.
 NAMES = {
     "ray._common.usage.usage_lib:is_ray_init_cluster": "gcs_client",
+    "ray._raylet:InnerGcsClient.get_draining_nodes": "",
     "ray._private.node:Node.start_monitor": "self",
     "ray._private.services:start_api_server": "",
     "ray._private.authentication.http_token_authentication:start_metrics_wsgi_server": "port app addr",

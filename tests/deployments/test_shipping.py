@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import pytest
 import yaml
+from ray._private import ray_constants
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
 from parley.deployments.config import config_file
@@ -100,6 +101,22 @@ def test_each_replica_has_a_pod_of_its_own_and_an_update_waits_for_no_other(sett
 
 def test_an_old_cluster_stays_as_long_as_a_draining_ingress(settings):
     assert SPEC["rayClusterDeletionDelaySeconds"] >= settings.ingress.drain_seconds
+
+
+@pytest.mark.parametrize("group", ["worker", "ingress"])
+def test_an_evicted_pod_may_drain_for_as_long_as_an_ingress(settings, group):
+    """A worker's pod too, since its proxy may carry calls."""
+    name = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
+    (seconds,) = (int(each["value"]) for each in CONTAINERS[group]["env"] if each["name"] == name)
+    grace = GROUPS[group]["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert hasattr(ray_constants, name) and settings.ingress.drain_seconds < seconds < grace
+
+
+def test_caddy_forwards_to_the_default_ports():
+    default = config_file.parse(ROOT / "serve_config.yaml")
+    http, grpc = default["http_options"]["port"], read_settings(default["applications"][0]["args"]).grpc.port
+    upstreams = re.findall(r"reverse_proxy (h2c://)?.*:127.0.0.1:(\d+)}", (ROOT / "deploy/Caddyfile").read_text())
+    assert upstreams == [("", str(http)), ("h2c://", str(grpc))]
 
 
 @pytest.mark.parametrize("group", ["worker", "ingress"])
