@@ -66,7 +66,7 @@ class HollowSpeech(_Hollow):
 
 
 class HollowWorker(Worker):
-    async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, *arguments: Any, **keywords: Any) -> None:  # type: ignore[misc]
         from parley.engines.host import Host
 
         async def load(host: Host, specs: Sequence[ModelSpec]) -> None:
@@ -76,7 +76,7 @@ class HollowWorker(Worker):
                 host.weights[spec.name] = "none"
 
         with patch.object(Host, "load", load):
-            await super().__init__(*arguments)
+            await super().__init__(*arguments, **keywords)
 
 
 def build(args: dict[str, Any]) -> serve.Application:
