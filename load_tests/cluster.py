@@ -84,6 +84,13 @@ class Served:
     def log(self) -> str:
         return (self.home / "log").read_text(errors="replace")
 
+    @property
+    def ray_address(self) -> str:
+        """Ray's own `auto` would pick any cluster on the machine, which may be somebody else's."""
+        flag = "--gcs-address="
+        raylet = self.processes("raylet/raylet")[0]
+        return next(word.removeprefix(flag) for word in raylet.cmdline() if word.startswith(flag))
+
     def processes(self, title: str = "") -> list[psutil.Process]:
         """Those that the command started, and no others."""
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -107,11 +114,11 @@ class Served:
 
     def serve_run(self, *words: str) -> None:
         """Deploy a file or an import path on the running cluster."""
-        self.run_on_cluster(BIN / "serve", "run", "--non-blocking", "--address", "auto", *words)
+        self.run_on_cluster(BIN / "serve", "run", "--non-blocking", "--address", self.ray_address, *words)
 
     def run_on_cluster(self, *command: Any, seconds: float = 600) -> None:
         """A program that joins the running Ray."""
-        process = self._run(list(command), RAY_ADDRESS="auto")
+        process = self._run(list(command), RAY_ADDRESS=self.ray_address)
         try:
             assert process.wait(seconds) == 0, self.log[-8000:]
         finally:
