@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 from pathlib import Path
 
 import httpx
@@ -68,9 +67,7 @@ async def test_a_composed_deployment_answers_as_http_does_even_when_a_worker_is_
 
     def kill_a_busy_worker():
         victim = server.processes(WORKER)[0]
-        eventually(lambda: server.status()["sequences"])
-        victim.suspend()  # so that the work which it gets is still there when it dies
-        time.sleep(1.5)
+        eventually(lambda: all(worker["sequences"] for worker in server.status()["workers"]))
         victim.kill()
 
     async with httpx.AsyncClient(base_url=server.url.removesuffix("/parley"), timeout=120, trust_env=False) as http:
