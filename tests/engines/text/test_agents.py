@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+from collections import Counter
 
 import pytest
 
 from parley.deployments.link.server import LinkServer
+from parley.engines.text.types import Progress
 from tests.support import agent_checks
 from tests.support.agent_checks import CHECKS, QUESTION, TOOLS, connect
 from tests.support.local import LocalServer
@@ -39,17 +41,20 @@ def test_calls_begun_replies_and_responses_outlive_a_move_at_every_few_tokens(se
         events = agent_checks.events(client, input=QUESTION, max_output_tokens=12)
         return call.function, "".join(event.delta for event in events if event.type == "response.output_text.delta")
 
-    pass_on, sent, moves = LinkServer._pass_on, [], []
+    pass_on, sent, moves = LinkServer._pass_on, Counter(), []
 
     def pass_on_and_evict(link, name, event):
         pass_on(link, name, event)
-        sent.append(event)
-        if len(sent) % 5 == 0 and link._places:
+        sent[type(event)] += 1
+        count = sent[type(event)]
+        # A guided reply that comes whole reports only progress. It starts over after a move, so it gets just one.
+        is_due = count == 5 if isinstance(event, Progress) else count % 5 == 0
+        if is_due and link._places:
             moves.append(name)
             asyncio.get_running_loop().call_soon(link._evict_all)
 
     with connect(server.url) as client:
         expected = work(client)
         monkeypatch.setattr(LinkServer, "_pass_on", pass_on_and_evict)
-        assert work(client) == expected and len(moves) >= 2
+        assert work(client) == expected and len(moves) >= 3
     server.assert_at_rest()
