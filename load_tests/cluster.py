@@ -1,8 +1,10 @@
 """The real thing: `serve run` or `parley serve` in a process of its own, on a private Ray."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import resource
 import signal
 import socket
@@ -27,6 +29,10 @@ ROOT = Path(__file__).parents[1]
 CONFIG_FILE = "config.yaml"
 Config = dict[str, Any]
 T = TypeVar("T")
+# Between Ray's ports for workers and for replicas. A port that the system picks may be given to one of Ray's processes
+# too, before the server has bound it.
+PORTS = range(20000, 30000)
+_ports = itertools.cycle(random.SystemRandom().sample(PORTS, len(PORTS)))
 
 
 def eventually(check: Callable[[], T], seconds: float = 60) -> T:
@@ -41,8 +47,10 @@ def eventually(check: Callable[[], T], seconds: float = 60) -> T:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(_ports, len(PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"Every port in {PORTS} is taken.")
 
 
 def small_config(**args: Any) -> Config:
