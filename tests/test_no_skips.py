@@ -1,6 +1,7 @@
 """The option `--no-skips`, on small suites of its own."""
 
 import pytest
+import torch  # up here, since pytester unloads what a test imports, and torch cannot load twice
 
 from tests.support import no_skips
 
@@ -65,7 +66,7 @@ def test_a_module_that_skips_whole_fails(pytester, run):
 
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_a_test_that_needs_a_gpu_is_deselected_only_where_there_is_none(pytester, run, monkeypatch, has_gpu):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     pytester.makepyfile(ON_A_GPU)
     passed = 2 if has_gpu else 1
     run().assert_outcomes(passed=passed, skipped=2 - passed)
