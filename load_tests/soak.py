@@ -9,15 +9,17 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import psutil
 from websockets.asyncio.client import connect
 
 from load_tests.clients import RATE, Clients
 from load_tests.cluster import ROOT, Served, eventually, served, small_config
 from load_tests.faults import WORKER
-from load_tests.report import conclude, footprint, processor
+from load_tests.report import conclude, processor
 from parley import AsyncClient
 from parley.bench.recordings import read_recordings
 
@@ -60,6 +62,22 @@ class Talkers:
         raise ConnectionError("The conversation closed with no answer.")
 
 
+def lasting_footprint(server: Served, survivor: psutil.Process) -> tuple[float, int]:
+    """MiB of anonymous memory and open files, of all but the worker that is killed again and again.
+
+    That one's size tells only how long ago it started, and the share of mapped files only who else has them open.
+    """
+    mortal = set(server.processes(WORKER)) - {survivor}
+    memory = 0
+    files = 0
+    for process in {psutil.Process(server.process.pid), *server.processes()} - mortal:
+        with suppress(psutil.NoSuchProcess):
+            usage = process.memory_info()
+            memory += usage.rss - usage.shared
+            files += process.num_fds()
+    return memory / 2**20, files
+
+
 def medians(footprints: list[tuple[float, int]]) -> list[float]:
     return [statistics.median(column) for column in zip(*footprints, strict=True)]
 
@@ -81,6 +99,7 @@ async def soak(server: Served, seconds: float, kill_seconds: float, rest_seconds
     kinds: list[Kind] = [*clients.kinds, talkers.spoken_text, talkers.conversation]
     outcomes = Counter[str]()
     expected = await asyncio.gather(*(kind() for kind in kinds))
+    survivor = min(server.processes(WORKER), key=psutil.Process.create_time)
     end = time.monotonic() + seconds
 
     async def repeat(kind: Kind, right: Any) -> None:
@@ -92,7 +111,7 @@ async def soak(server: Served, seconds: float, kill_seconds: float, rest_seconds
         """Always the younger one, so that a leak in the other would show."""
         while time.monotonic() + kill_seconds < end:
             await asyncio.sleep(kill_seconds)
-            max(server.processes(WORKER), key=lambda process: process.create_time()).kill()
+            max(server.processes(WORKER), key=psutil.Process.create_time).kill()
             outcomes["workers killed"] += 1
 
     samples = []
@@ -102,7 +121,7 @@ async def soak(server: Served, seconds: float, kill_seconds: float, rest_seconds
             load.create_task(repeat(*pair))
         for _ in range(SAMPLES):
             await asyncio.sleep(seconds / SAMPLES)
-            samples.append(await asyncio.to_thread(footprint, server.process.pid))
+            samples.append(await asyncio.to_thread(lasting_footprint, server, survivor))
             print(f"{samples[-1][0]:.0f} MiB, {samples[-1][1]} open files, {dict(outcomes)}", flush=True)
     memory, files = medians(samples[SAMPLES // 3 : -SAMPLES // 3])
     last_memory, last_files = medians(samples[-SAMPLES // 3 :])
@@ -112,6 +131,7 @@ async def soak(server: Served, seconds: float, kill_seconds: float, rest_seconds
     return {
         "every result came, and was right": outcomes.keys() <= {"right", "vanished", "workers killed"},
         "no client had to resume": not clients.disruptions,
+        "the other worker lived throughout": survivor.is_running(),
         "memory levelled off, within 2%": last_memory <= 1.02 * memory,
         "open files levelled off, within 5%": last_files <= 1.05 * files,
     }

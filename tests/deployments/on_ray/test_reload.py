@@ -104,7 +104,7 @@ def asking(client):
             yield texts
         finally:
             over.set()
-        running.result()
+            running.result()  # also if the block has failed, since this may be why
 
 
 def test_the_start_is_calm(server):
