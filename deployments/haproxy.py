@@ -29,8 +29,19 @@ SERVES_LOG_TARGET = "127.0.0.1:514"
 
 
 def configure_haproxy() -> None:
-    # Serve would open the metrics port on all interfaces.
-    ray_compat.use_haproxy(SupervisedHAProxy, _template_replacements(), metrics_host="127.0.0.1")
+    ray_compat.use_haproxy(SupervisedHAProxy, _template_replacements(), _serve_metrics)
+
+
+def _serve_metrics(port: int, app: Any, **options: Any) -> Any:
+    """Serve would listen on all interfaces, and would not start at all beside another server that has the port."""
+    try:
+        return ray_compat.start_metrics_server(port, app, addr="127.0.0.1", **options)
+    except OSError:
+        if "RAY_SERVE_HAPROXY_METRICS_PORT" in os.environ:
+            raise
+    server = ray_compat.start_metrics_server(0, app, addr="127.0.0.1")
+    logger.warning("Port %d is taken, so HAProxy's own metrics are on port %d", port, server.server_port)
+    return server
 
 
 def _template_replacements() -> dict[str, str]:

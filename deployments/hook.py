@@ -18,6 +18,7 @@ def prepare() -> None:
     from parley.deployments import ray_compat
     from parley.deployments.config.serve_options import check_overrides_in_updates
     from parley.deployments.controller_pace import let_controller_rest
+    from parley.deployments.fallback_port import give_fallback_proxy_its_own_port
     from parley.deployments.haproxy import configure_haproxy
     from parley.deployments.http_server import configure_uvicorn
     from parley.deployments.inheritance import keep_hook_from_other_applications
@@ -28,6 +29,7 @@ def prepare() -> None:
     _allow_many_files()
     ray_compat.stop_proxies_last()
     tell_slow_proxies_from_dead()
+    give_fallback_proxy_its_own_port()
     let_controller_rest()
     configure_haproxy()
     configure_uvicorn()

@@ -5,7 +5,6 @@ those parts, and the few of uvicorn's that Parley changes, still have the shape 
 """
 
 import asyncio
-import functools
 import inspect
 import logging
 import pkgutil
@@ -33,9 +32,10 @@ def _changed(what: str) -> SetupError:
 try:
     from ray._common.usage import usage_lib
     from ray._private import node, ray_constants, services
-    from ray._private.authentication.http_token_authentication import start_metrics_wsgi_server
+    from ray._private.authentication import http_token_authentication
     from ray.serve._private import api, application_state, deployment_state, haproxy, proxy_state, replica
     from ray.serve._private.haproxy_templates import HAPROXY_CONFIG_TEMPLATE
+    from ray.serve._private.storage.kv_store import RayInternalKVStore
     from ray.serve.context import _get_global_client, _get_serve_request_context
 except ImportError as error:
     raise _changed(error.name or "a module") from error
@@ -176,6 +176,27 @@ def set_proxy_check(name: str, seconds: float) -> None:
     setattr(proxy_state, name, seconds)
 
 
+def choose_fallback_port(choose: Callable[[], int]) -> None:
+    """`choose` is called once, as a controller in HAProxy mode starts."""
+    create = proxy_state.ProxyStateManager.__init__
+
+    def create_and_choose(self: Any, *arguments: Any, **options: Any) -> None:
+        create(self, *arguments, **options)
+        if self._running_native_proxies:
+            proxy_state.RAY_SERVE_FALLBACK_PROXY_HTTP_PORT = choose()
+
+    proxy_state.ProxyStateManager.__init__ = create_and_choose
+
+
+def remember(key: str, text: str) -> None:
+    """In the store that has Serve's own checkpoints, which outlives a controller."""
+    RayInternalKVStore().put(key, text.encode())
+
+
+def recall(key: str) -> str:
+    return (RayInternalKVStore().get(key) or b"").decode()
+
+
 # In the actor that runs HAProxy
 
 
@@ -203,14 +224,21 @@ class HAProxy(haproxy.HAProxyApi):
         await self.hand_over()
 
 
-def use_haproxy(handle: type[HAProxy], replacements: dict[str, str], metrics_host: str) -> None:
-    """`replacements` maps the `HAPROXY_*` lines above to the text that takes their place."""
+def start_metrics_server(port: int, app: Any, **options: Any) -> Any:
+    return http_token_authentication.start_metrics_wsgi_server(port, app, **options)
+
+
+def use_haproxy(handle: type[HAProxy], replacements: dict[str, str], serve_metrics: Callable[..., Any]) -> None:
+    """`replacements` maps the `HAPROXY_*` lines above to the text that takes their place.
+
+    `serve_metrics` is called in place of `start_metrics_server`.
+    """
     template = HAPROXY_CONFIG_TEMPLATE
     for old, new in replacements.items():
         template = template.replace(old, new)
     haproxy.HAPROXY_CONFIG_TEMPLATE = template
     haproxy.HAProxyApi = handle
-    haproxy.start_metrics_wsgi_server = functools.partial(start_metrics_wsgi_server, addr=metrics_host)
+    haproxy.start_metrics_wsgi_server = serve_metrics
 
 
 # In a replica
