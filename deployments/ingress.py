@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import ray
 from fastapi import FastAPI
@@ -31,6 +31,7 @@ from parley.deployments.websocket_server import ShortcutProtocol
 from parley.engines.types import WorkerStatus
 
 STATUS_SECONDS = 3
+STATUS_RETRY_SECONDS = 0.1
 LOADING_POLL_SECONDS = 0.25
 
 
@@ -75,7 +76,7 @@ class ServeCluster:
 
     async def status(self) -> list[WorkerStatus]:
         pools = await asyncio.gather(*(_status_of_pool(self._handles[pool]) for pool in self.loaded_pools()))
-        return [answer for answers in pools for answer in answers if isinstance(answer, WorkerStatus)]
+        return [status for statuses in pools for status in statuses]
 
     def serves(self, model: str) -> bool:
         return self._target.serves(model)
@@ -90,14 +91,23 @@ class ServeCluster:
             await asyncio.to_thread(lambda: ray.kill(ray.get_actor(grant.actor)))
 
 
-async def _status_of_pool(handle: DeploymentHandle) -> list[Any]:
+async def _status_of_pool(handle: DeploymentHandle) -> list[WorkerStatus]:
+    """Serve stops an old worker before it tells us of the new one, so silence from all is believed only if it lasts."""
+    deadline = time.monotonic() + STATUS_SECONDS
+    with suppress(TimeoutError, RayServeException):  # Serve lists no worker
+        while time.monotonic() < deadline:
+            if statuses := await _ask_each_worker(handle):
+                return statuses
+            await asyncio.sleep(STATUS_RETRY_SECONDS)
+    return []
+
+
+async def _ask_each_worker(handle: DeploymentHandle) -> list[WorkerStatus]:
     """Each with its own timeout, which the public way has not: a frozen worker must not hide the others."""
-    try:
-        results = await asyncio.wait_for(ray_compat.broadcast(handle, "status"), STATUS_SECONDS)
-    except (TimeoutError, RayServeException):
-        return []
-    answers = (asyncio.wait_for(result.get_async(), STATUS_SECONDS) for result in results)
-    return await asyncio.gather(*answers, return_exceptions=True)
+    results = await asyncio.wait_for(ray_compat.broadcast(handle, "status"), STATUS_SECONDS)
+    calls = (asyncio.wait_for(result.get_async(), STATUS_SECONDS) for result in results)
+    answers = await asyncio.gather(*calls, return_exceptions=True)
+    return [answer for answer in answers if isinstance(answer, WorkerStatus)]
 
 
 @serve.ingress()

@@ -12,6 +12,7 @@ from parley.deployments import ray_compat
 logger = logging.getLogger("parley")
 
 FRESH_SECONDS = 1.0
+READING_SECONDS = 3.0  # that readiness waits for one, since the controller is busiest during an update
 
 
 class Target:
@@ -30,7 +31,7 @@ class Target:
 
     async def refresh(self) -> None:
         """Waits a moment for a fresh reading."""
-        await asyncio.wait([self._read_if_stale()], timeout=FRESH_SECONDS)
+        await asyncio.wait([self._read_if_stale()], timeout=READING_SECONDS)
 
     def _read_if_stale(self) -> asyncio.Task[None]:
         stale = time.monotonic() - self._read_at > FRESH_SECONDS

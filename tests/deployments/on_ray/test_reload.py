@@ -21,6 +21,7 @@ from load_tests.faults import INGRESS, WORKER
 from load_tests.random_models import save_tiny_recogniser
 from parley import Client, ClientError
 from parley.deployments.local.control import find_servers
+from parley.deployments.variables import HOOK
 from tests.app.conftest import CHAT_TEMPLATE, ENDLESS_TOKENS, TINY_CONTEXT
 from tests.app.jobs.test_failover import HARBOUR, LETTERS
 from tests.support import tiny
@@ -29,6 +30,7 @@ from tests.support.voices import TINY, save_tiny_voice
 
 pytestmark = pytest.mark.own_cluster
 
+HERE = Path(__file__).parent
 SHORT = {"max_tokens": 16, "ignore_eos": True}
 
 
@@ -39,7 +41,7 @@ def decoder(folder, layers):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """`refusals` has what a client was told while it started."""
+    """Its controller is slow. `refusals` has what a client was told while it started."""
     folder = tmp_path_factory.mktemp
     models = {
         "llm": decoder(folder("llm"), layers=2),
@@ -47,7 +49,8 @@ def server(tmp_path_factory):
         "tts": {"task": "speak", "source": str(save_tiny_voice(folder("tts"))), "voices": [TINY]},
     }
     config = small_config(models=models, api_keys=["first"], workers={"threads": 1}, limits={"idle_seconds": 900})
-    with served(config, ("parley", "serve"), wait=False) as running:
+    config["controller_options"]["runtime_env"]["env_vars"][HOOK] = "slow_controller.prepare"
+    with served(config, ("parley", "serve"), environment={"PYTHONPATH": str(HERE)}, wait=False) as running:
         running.refusals = set()
 
         def answers():
@@ -199,3 +202,11 @@ def test_a_swap_and_an_addition_under_live_work_lose_nothing(server, tmp_path):
             assert (written + "".join(pieces)).startswith(expected_text)  # to its end, on the old weights
     assert len([text for text, _ in itertools.groupby(texts)]) == 2
     assert eventually(lambda: re.findall(r"route=/v1/realtime .* outcome=(\w+)", server.log)) == ["done"]
+
+
+@pytest.mark.thorough
+def test_the_server_stays_ready_while_a_model_is_removed(server):
+    with Client(server.url, "first") as client, asking(client):
+        models = {name: model for name, model in models_of(server).items() if name != "tts"}
+        assert reload(server, models=models).returncode == 0
+        assert client.models("speak") == []
