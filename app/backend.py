@@ -1,6 +1,7 @@
 """All that the front knows about the workers."""
 
-from collections.abc import Callable, Set
+import asyncio
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -68,19 +69,22 @@ class Workers(Protocol):
         With `weights`, only a worker that has the same ones will do. `max_group_size` counts only in quarantine.
         """
 
-    async def status(self) -> list[WorkerStatus]:
-        """Of every worker that answers and is healthy."""
+    async def status(self, awaited: Collection[str] = ()) -> list[WorkerStatus]:
+        """Of every worker that answers and is healthy.
+
+        If all the workers of an `awaited` model have just gone, it waits a moment for their successors.
+        """
 
     async def is_removed(self, model: str) -> bool:
         """By an update, which is about to replace this ingress too."""
 
 
-async def answering(workers: Workers) -> set[str]:
-    """The models that some worker can run now."""
-    return {name for worker in await workers.status() for name in worker.models}
+async def answering(models: Set[str], workers: Workers) -> set[str]:
+    """Those of the models that some worker can run now."""
+    return {name for worker in await workers.status(models) for name in worker.models if name in models}
 
 
 async def is_ready(models: Set[str], workers: Workers) -> bool:
     """Whether each of the models answers, but for those that an update has removed."""
-    missing = models - await answering(workers)
-    return all([await workers.is_removed(model) for model in missing])
+    missing = models - await answering(models, workers)
+    return all(await asyncio.gather(*map(workers.is_removed, missing)))

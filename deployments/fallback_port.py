@@ -22,29 +22,26 @@ def give_fallback_proxy_its_own_port() -> None:
 
 def _choose() -> int:
     """The proxy outlives a controller, so the next controller must name the same port."""
-    saved = ray_compat.recall(SAVED_AS)
-    holder = (_hold_again(int(saved)) if saved else None) or _hold_new()
-    _held.append(holder)
-    _, port = holder.getsockname()
+    port = int(ray_compat.recall(SAVED_AS) or _free_port())
+    try:
+        _hold(port)
+    except OSError:  # as when the head has moved to a node where it is taken
+        port = _free_port()
+        _hold(port)
     ray_compat.remember(SAVED_AS, str(port))
     return port
 
 
-def _hold_new() -> socket.socket:
-    """It takes no connections. The proxy can bind its port too, and the system hands that to nobody else."""
-    holder = socket.socket()
-    holder.bind(("", 0))
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # only now, or the port might be another's shared one
-    return holder
+def _free_port() -> int:
+    """By a socket that does not share, or the system might offer another server's shared port."""
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
 
 
-def _hold_again(port: int) -> socket.socket | None:
-    """None if the head has moved to a node where the port is taken."""
+def _hold(port: int) -> None:
+    """This takes no connections. The proxy can bind the port too, and the system offers it to nobody else."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    try:
-        holder.bind(("", port))
-    except OSError:
-        holder.close()
-        return None
-    return holder
+    holder.bind(("", port))
+    _held.append(holder)

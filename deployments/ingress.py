@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from parley.engines.types import WorkerStatus
 
 STATUS_SECONDS = 3
 STATUS_RETRY_SECONDS = 0.1
+SUCCESSOR_SECONDS = 3
 LOADING_POLL_SECONDS = 0.25
 
 
@@ -74,9 +76,10 @@ class ServeCluster:
                 raise OtherVersionError from None
             raise
 
-    async def status(self) -> list[WorkerStatus]:
-        pools = await asyncio.gather(*(_status_of_pool(self._handles[pool]) for pool in self.loaded_pools()))
-        return [status for statuses in pools for status in statuses]
+    async def status(self, awaited: Collection[str] = ()) -> list[WorkerStatus]:
+        patience = {self._settings.model(model).pool: SUCCESSOR_SECONDS for model in awaited}
+        asks = (_status_of_pool(self._handles[pool], patience.get(pool, 0)) for pool in self.loaded_pools())
+        return [status for statuses in await asyncio.gather(*asks) for status in statuses]
 
     def serves(self, model: str) -> bool:
         return self._target.serves(model)
@@ -91,15 +94,15 @@ class ServeCluster:
             await asyncio.to_thread(lambda: ray.kill(ray.get_actor(grant.actor)))
 
 
-async def _status_of_pool(handle: DeploymentHandle) -> list[WorkerStatus]:
-    """Serve stops an old worker before it tells us of the new one, so silence from all is believed only if it lasts."""
-    deadline = time.monotonic() + STATUS_SECONDS
-    with suppress(TimeoutError, RayServeException):  # Serve lists no worker
-        while time.monotonic() < deadline:
-            if statuses := await _ask_each_worker(handle):
-                return statuses
+async def _status_of_pool(handle: DeploymentHandle, patience: float) -> list[WorkerStatus]:
+    """Serve stops an old worker before it tells us of the new one, so if none answers, it may be worth asking again."""
+    deadline = time.monotonic() + patience
+    try:
+        while not (statuses := await _ask_each_worker(handle)) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(STATUS_RETRY_SECONDS)
-    return []
+    except (TimeoutError, RayServeException):  # Serve lists no worker
+        return []
+    return statuses
 
 
 async def _ask_each_worker(handle: DeploymentHandle) -> list[WorkerStatus]:

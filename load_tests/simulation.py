@@ -84,7 +84,7 @@ class OneWorker:
     async def grant(self, model: str, worker: str) -> Grant:
         return self._grant
 
-    async def status(self) -> list[WorkerStatus]:
+    async def status(self, awaited: Collection[str] = ()) -> list[WorkerStatus]:
         return []
 
     async def kill(self, grant: Grant) -> None:

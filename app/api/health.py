@@ -55,7 +55,7 @@ def routes(settings: Settings, workers: Workers) -> APIRouter:
     async def model_ready(model: str, http: Request) -> Response:
         name = settings.find(model)
         check_version(model, http.path_params.get("version"))
-        return Response(status_code=200 if name in await answering(workers) else 400)
+        return Response(status_code=200 if await answering({name}, workers) else 400)
 
     @router.get("/v2/status", response_model=StatusReply)
     async def status() -> dict[str, Any]:

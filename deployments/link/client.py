@@ -42,9 +42,9 @@ class LinkedWorkers:
             await self._roster.wait(ask.model, pause)
             pause = min(1.5 * pause, MAX_RETRY_SECONDS)
 
-    async def status(self) -> list[WorkerStatus]:
+    async def status(self, awaited: Collection[str] = ()) -> list[WorkerStatus]:
         """Workers of another version are left out, since they would take no work from here."""
-        return [status for status in await self._cluster.status() if status.link_version == LINK_VERSION]
+        return [status for status in await self._cluster.status(awaited) if status.link_version == LINK_VERSION]
 
     async def is_removed(self, model: str) -> bool:
         return await self._cluster.is_removed(model)

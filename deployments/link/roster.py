@@ -44,7 +44,8 @@ class Cluster(Protocol):
     async def grant(self, model: str, worker: str) -> Grant:
         """Raises OtherVersionError if the worker does not know the question."""
 
-    async def status(self) -> list[WorkerStatus]: ...
+    async def status(self, awaited: Collection[str] = ()) -> list[WorkerStatus]:
+        """As `Workers.status`."""
 
     async def kill(self, grant: Grant) -> None: ...
 

@@ -74,7 +74,7 @@ class LocalCluster:
         self.grants += 1
         return {link._name: link.grant for link in self.links}[worker]
 
-    async def status(self):
+    async def status(self, awaited=()):
         return [link.status() for link in self.links]
 
     def serves(self, model):

@@ -44,7 +44,7 @@ class Service:
     async def ready(self, asked: str | None = None, version: str | None = None) -> bool:
         if asked is None:
             return await is_ready(self.settings.models.keys(), self._workers)
-        return self._find(asked, version) in await answering(self._workers)
+        return bool(await answering({self._find(asked, version)}, self._workers))
 
     def model_metadata(self, asked: str, version: str | None) -> dict[str, Any]:
         self._find(asked, version)
@@ -57,7 +57,7 @@ class Service:
     async def index(self, only_ready: bool) -> list[dict[str, str]]:
         up = {"state": "READY", "reason": ""}
         down = {"state": "UNAVAILABLE", "reason": "no worker answers for it"}
-        ready = await answering(self._workers)
+        ready = await answering(set(self.settings.names().values()), self._workers)
         return [
             {"name": name, "version": "1"} | (up if model in ready else down)
             for name, model in self.settings.names().items()

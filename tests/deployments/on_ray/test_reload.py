@@ -49,7 +49,7 @@ def server(tmp_path_factory):
         "tts": {"task": "speak", "source": str(save_tiny_voice(folder("tts"))), "voices": [TINY]},
     }
     config = small_config(models=models, api_keys=["first"], workers={"threads": 1}, limits={"idle_seconds": 900})
-    config["controller_options"]["runtime_env"]["env_vars"][HOOK] = "slow_controller.prepare"
+    config["controller_options"] = {"runtime_env": {"env_vars": {HOOK: "slow_controller.prepare"}}}
     with served(config, ("parley", "serve"), environment={"PYTHONPATH": str(HERE)}, wait=False) as running:
         running.refusals = set()
 

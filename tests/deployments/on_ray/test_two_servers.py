@@ -1,8 +1,10 @@
 """Two servers on one machine, each on a Ray of its own, keep their requests apart."""
 
+import contextlib
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from load_tests.cluster import eventually, served, small_config
@@ -25,10 +27,12 @@ def model_names(url):
 
 
 def fallback_in_use(server):
-    """The address to which the newest HAProxy sends what no ingress takes."""
-    haproxy = max(server.processes("haproxy.cfg"), key=lambda process: process.create_time())
-    config = Path(next(word for word in haproxy.cmdline() if word.endswith("haproxy.cfg")))
-    return next((line.split()[2] for line in config.read_text().splitlines() if line.endswith("backup")), None)
+    """The address to which HAProxy sends what no ingress takes."""
+    for haproxy in server.processes("haproxy.cfg"):
+        with contextlib.suppress(psutil.NoSuchProcess, StopIteration):  # it has handed over, or has no fallback yet
+            config = Path(next(word for word in haproxy.cmdline() if word.endswith("haproxy.cfg")))
+            return next(line.split()[2] for line in config.read_text().splitlines() if line.endswith("backup"))
+    return None
 
 
 @pytest.fixture(scope="module")
