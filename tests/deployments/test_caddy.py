@@ -23,7 +23,7 @@ from load_tests.cluster import eventually, free_port
 from load_tests.triton import chunks, output
 from tests.app import conftest as servers
 from tests.app.conftest import ENDLESS_TOKENS
-from tests.support.browser import ONE_QUESTION, button, visit
+from tests.support.browser import ONE_TURN, button, visit
 from tests.support.models import CLIPS, ROOT
 from tests.support.programs import program
 
@@ -150,7 +150,7 @@ async def test_a_grpc_stream_gives_the_same_words_as_without_it(proxy, tiny_serv
 
 
 def test_the_page_hears_the_microphone(proxy, tmp_path):
-    soundfile.write(voice := tmp_path / "voice.wav", ONE_QUESTION, 16000)
+    soundfile.write(voice := tmp_path / "voice.wav", ONE_TURN, 16000)
     openssl = [program("openssl"), "x509", "-inform", "DER", "-pubkey", "-noout"]
     public_key = subprocess.check_output(openssl, input=proxy.certificate(proxy.port)).splitlines()[1:-1]
     fingerprint = base64.b64encode(hashlib.sha256(base64.b64decode(b"".join(public_key))).digest()).decode()

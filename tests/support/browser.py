@@ -11,8 +11,11 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.models import CLIPS
 from tests.support.programs import program
 
-QUESTION = re.compile("when the next train leaves", re.IGNORECASE)  # which the microphone hears
-ONE_QUESTION = np.pad(CLIPS["train"].samples, (8000, 48000))
+# Chromium amplifies its microphone, and starts it at no fixed sample. The tests' recogniser then hears a few words in
+# several ways, "train" among them. These are the words of two clips that it hears alike wherever they start.
+WEATHER = re.compile("the weather will be .+ in the morning", re.IGNORECASE)
+GARDEN = re.compile("she planted roses along .+ garden wall", re.IGNORECASE)
+ONE_TURN = np.pad(CLIPS["garden"].samples, (8000, 48000))
 
 expect.set_options(timeout=60_000)
 
@@ -21,7 +24,7 @@ expect.set_options(timeout=60_000)
 def browser(request, tmp_path_factory):
     """A module may name other samples for it to hear, as `MICROPHONE`."""
     chromium, voice = program("chromium"), tmp_path_factory.mktemp("microphone") / "voice.wav"
-    soundfile.write(voice, getattr(request.module, "MICROPHONE", ONE_QUESTION), 16000)
+    soundfile.write(voice, getattr(request.module, "MICROPHONE", ONE_TURN), 16000)
     flags = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream", "--disable-gpu"]
     with sync_playwright() as playwright:
         flags.append(f"--use-file-for-fake-audio-capture={voice}%noloop")

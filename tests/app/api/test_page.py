@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from types import SimpleNamespace
 
 import av
@@ -12,13 +13,14 @@ from playwright.sync_api import expect
 
 from parley.app.speech import subtitles
 from tests.support import browser as chromium
-from tests.support.browser import QUESTION, button, choose, going_down, send, visit
+from tests.support.browser import GARDEN, ONE_TURN, button, choose, going_down, send, visit
 from tests.support.calls import CALL
 from tests.support.local import assert_at_rest
 from tests.support.models import CLIPS
 
 browser, page = chromium.browser, chromium.page
 
+QUESTION = re.compile("when the next train leaves", re.IGNORECASE)
 MARKUP = "<img src=x onerror=alert(1)>"
 KEY = 'a/b+c=="(%41)'  # no subprotocol can hold this as it stands
 # What a selector has matched, however briefly.
@@ -69,7 +71,7 @@ def saved(page, name):
 def test_spoken_words_appear(page):
     page.get_by_role("button", name="Record").press("Enter")
     expect(page.locator("#workers .sequences")).to_have_text("1")
-    expect(page.locator(".final")).to_contain_text(QUESTION)
+    expect(page.locator(".final")).to_contain_text(GARDEN)
     page.keyboard.press("Enter")
     expect(page.locator("#speech-note")).to_contain_text("1 segment in")
 
@@ -174,14 +176,14 @@ def test_stop_stops_a_file_that_has_all_been_sent(page):
 
 
 def test_a_question_asked_aloud_gets_the_chat_routes_answer_and_leaves_the_draft(server, page):
-    page.evaluate(STEADY_MICROPHONE, np.pad(CLIPS["train"].samples, (8000, 48000)).tolist())
+    page.evaluate(STEADY_MICROPHONE, ONE_TURN.tolist())
     page.fill("#tokens", "8")
     page.fill("#prompt", "A draft")
     page.get_by_label("Continue").check()
     button(page, "Ask aloud").click()
     expect(page.locator("#text-note")).to_contain_text("8 tokens")
     question = page.text_content(".asked")
-    assert QUESTION.search(question) and page.input_value("#prompt") == "A draft"
+    assert GARDEN.search(question) and page.input_value("#prompt") == "A draft"
     assert page.text_content(".answer") == chat_reply(server, question)
 
 
